@@ -1,0 +1,71 @@
+"""Batch Renormalization from PyTorch training to folded, verified ONNX.
+
+Public names load on first use: importing onnx takes longer than `--help` may, and the base
+install has no torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import wrapt
+
+from renorm_onnx.errors import InputError, MismatchError, MissingExtraError, RenormError, RunError
+
+if TYPE_CHECKING:
+    from renorm_onnx.checking import Verification, verify
+    from renorm_onnx.exporters.mlir import to_mlir
+    from renorm_onnx.exporters.pytorch import export
+    from renorm_onnx.folding import FoldResult, fold, inspect
+    from renorm_onnx.passes.report import Report
+    from renorm_onnx.runtime.bench import bench
+    from renorm_onnx.runtime.session import load_session
+
+__all__ = [
+    "FoldResult",
+    "InputError",
+    "MismatchError",
+    "MissingExtraError",
+    "RenormError",
+    "Report",
+    "RunError",
+    "Verification",
+    "bench",
+    "export",
+    "fold",
+    "inspect",
+    "load_session",
+    "to_mlir",
+    "verify",
+]
+
+_HOMES = {
+    "FoldResult": "folding",
+    "Report": "passes.report",
+    "Verification": "checking",
+    "bench": "runtime.bench",
+    "export": "exporters.pytorch",
+    "fold": "folding",
+    "inspect": "folding",
+    "load_session": "runtime.session",
+    "to_mlir": "exporters.mlir",
+    "verify": "checking",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+@wrapt.when_imported("onnx_graphsurgeon")
+def _register_builder(graphsurgeon: Any) -> None:
+    from renorm_onnx.op.builder import batch_renorm
+
+    graphsurgeon.Graph.register()(batch_renorm)

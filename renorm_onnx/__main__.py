@@ -1,0 +1,4 @@
+from renorm_onnx.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="renorm-onnx")

@@ -1,0 +1,40 @@
+"""The `renorm-onnx` program. Commands import their machinery when they run, to keep help fast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from renorm_onnx.cli import bench, export, fold, inspect, mlir, run, verify
+from renorm_onnx.cli.terminal import print_error
+from renorm_onnx.errors import MismatchError, RenormError
+
+__all__ = ["main"]
+
+
+class Program(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MismatchError as error:
+            verify.show(error.verification, as_json=ctx.meta.get("as_json", False))
+            print_error("the result failed verification, so nothing was written")
+            ctx.exit(1)
+        except RenormError as error:
+            print_error(str(error))
+            ctx.exit(2)
+        except KeyboardInterrupt:
+            print_error("interrupted")
+            ctx.exit(130)  # click's own status, 1, would claim that outputs differ.
+
+
+@click.group(
+    cls=Program,
+    commands=[module.command for module in (export, fold, inspect, verify, run, bench, mlir)],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Exit status: 0 done, 1 outputs differ, 2 bad input or usage.",
+)
+@click.version_option(package_name="renorm-onnx")
+def main() -> None:
+    """Export, fold, verify and run networks that use Batch Renormalization."""

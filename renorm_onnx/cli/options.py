@@ -1,0 +1,63 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import click
+
+__all__ = ["FILE", "inputs", "json", "no_verify", "parse_shape", "provider", "runtime", "shapes"]
+
+# The library checks paths, so that the API and the commands give the same messages.
+FILE = click.Path(path_type=Path, readable=False)
+
+
+def parse_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    """Read `1x3x224x224` or `NAME=1x3x224x224`; commas work in place of x."""
+    name, _, sizes = text.rpartition("=")
+    if not re.fullmatch(r"\d+([x,]\d+)*", sizes := sizes.replace(" ", "").lower()):
+        raise click.BadParameter(f"{text!r} is not a shape like 1x3x224x224 or NAME=1x3x224x224")
+    return name or None, tuple(map(int, re.split("[x,]", sizes)))
+
+
+def _collect_shapes(
+    _context: click.Context, _option: click.Parameter, texts: tuple[str, ...]
+) -> dict[str | int, tuple[int, ...]]:
+    parsed = enumerate(map(parse_shape, texts))
+    return {name or position: sizes for position, (name, sizes) in parsed}
+
+
+def _remember_json(context: click.Context, _option: click.Parameter, value: bool) -> bool:
+    context.meta["as_json"] = value
+    return value
+
+
+json = click.option(
+    "--json", "as_json", is_flag=True, callback=_remember_json, help="Print the result as JSON."
+)
+inputs = click.option(
+    "--inputs", type=FILE, metavar="DATA.npz", help="Arrays to run on, named as the model's inputs."
+)
+shapes = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="[NAME=]1x3x224x224",
+    callback=_collect_shapes,
+    help="Shape of a generated input, or NAME=SIZE for a symbolic dimension. Repeatable.",
+)
+no_verify = click.option("--no-verify", is_flag=True, help="Skip the numerical check.")
+runtime = click.option(
+    "--runtime",
+    type=click.Choice(["onnxruntime", "iree"]),
+    default="onnxruntime",
+    show_default=True,
+    help="What executes the model.",
+)
+provider = click.option(
+    "--provider",
+    default="CPUExecutionProvider",
+    show_default=True,
+    help="onnxruntime execution provider.",
+)

@@ -1,0 +1,1 @@
+"""The ai.renorm operators: definition, NumPy reference and function bodies."""

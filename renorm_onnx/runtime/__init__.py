@@ -1,0 +1,1 @@
+"""Running models: onnxruntime sessions, the reference kernel, IREE and timing."""

@@ -1,0 +1,26 @@
+"""Interleaved timing, so that drift in machine speed hits every contender alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+
+__all__ = ["interleave"]
+
+
+def interleave(
+    jobs: Mapping[str, Callable[[], object]], rounds: int, *, warmup: int = 1, calls: int = 1
+) -> dict[str, list[float]]:
+    """Seconds per call of each job in each round. A round times `calls` calls in a row."""
+    names = list(jobs)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for index in range(-warmup, rounds):
+        first = index % len(names)  # Rotated, because a job inherits its forerunner's caches.
+        for name in names[first:] + names[:first]:
+            job = jobs[name]
+            start = time.perf_counter()
+            for _ in range(calls):
+                job()
+            if index >= 0:
+                seconds[name].append((time.perf_counter() - start) / calls)
+    return seconds
