@@ -1,0 +1,165 @@
+"""Turning a path, a ModelProto or a graphsurgeon Graph into a Model."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_graphsurgeon as gs
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from renorm_onnx.errors import InputError, one_line
+from renorm_onnx.graph.external import DataFolder
+from renorm_onnx.graph.model import INLINE_ELEMENTS, Model
+from renorm_onnx.graph.storage import Embedded, Storage
+from renorm_onnx.graph.walk import all_nodes, all_tensors
+from renorm_onnx.op.definition import DOMAIN, VERSION, node_fault
+
+__all__ = ["Source", "load", "read_proto"]
+
+Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | gs.Graph | Model
+
+_CHECKPOINT = "a PyTorch checkpoint, not an ONNX model; `renorm-onnx export` makes one from it"
+_SIGNATURES = [
+    (0, b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
+    (0, b"PK\x03\x04", f"a zip archive such as an .npz or {_CHECKPOINT}"),
+    (0, b"\x80\x02", _CHECKPOINT),
+    (0, b"\x80\x04", _CHECKPOINT),
+    (8, b'{"', "a safetensors checkpoint, not an ONNX model"),
+    (0, b"\x08", "cut off or damaged: it starts as an ONNX model but does not parse as one"),
+]
+
+
+def load(source: Source) -> Model:
+    """Check `source` and split it into skeleton and weights. External data is not read."""
+    if isinstance(source, Model):
+        return source
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        return _split(read_proto(path), str(path), path)
+    if isinstance(source, gs.Graph):
+        return _split(_export(source), "the graph", None)
+    if not isinstance(source, onnx.ModelProto):
+        raise InputError(
+            "expected a path, an onnx.ModelProto or a graphsurgeon Graph, "
+            f"but got a {type(source).__name__}"
+        )
+    if not source.HasField("graph"):
+        raise InputError("the model has no graph")
+    return _split(source, "the model", None)
+
+
+def read_proto(path: Path) -> onnx.ModelProto:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size == 0:
+                raise InputError(f"{path}: the file is empty")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                proto = _parse(content) if size <= onnx.checker.MAXIMUM_PROTOBUF else None
+                head = content[:32]
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
+    if proto is not None:
+        return proto
+    causes = (cause for offset, start, cause in _SIGNATURES if head.startswith(start, offset))
+    raise InputError(f"{path}: the file is {next(causes, 'not an ONNX model')}")
+
+
+def _parse(content: mmap.mmap) -> onnx.ModelProto | None:
+    proto = onnx.ModelProto()
+    try:
+        with memoryview(content) as view:
+            proto.ParseFromString(view)  # type: ignore[arg-type]
+    except DecodeError:
+        return None
+    # A file cut between two fields still parses. The opsets follow the graph.
+    complete = proto.HasField("graph") and (proto.opset_import or 0 < proto.ir_version < 3)
+    return proto if complete else None
+
+
+def _export(graph: gs.Graph) -> onnx.ModelProto:
+    try:
+        proto: onnx.ModelProto = gs.export_onnx(graph)
+    except gs.OnnxGraphSurgeonException as error:
+        raise InputError(f"the graph cannot be exported: {one_line(error)}") from error
+    if graph.ir_version is None:  # onnx's default can be too new for onnxruntime.
+        needed = onnx.helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
+        proto.ir_version = max(needed, 8)
+    return proto
+
+
+def _copy_without(source: Any, target: Any, skipped: str) -> None:
+    for field, value in source.ListFields():
+        if field.name == skipped:
+            continue
+        if isinstance(value, int | str | bytes):
+            setattr(target, field.name, value)
+        else:
+            getattr(target, field.name).MergeFrom(value)
+
+
+def _split(whole: onnx.ModelProto, label: str, path: Path | None) -> Model:
+    _check_our_nodes(whole, label)
+    model = Model(onnx.ModelProto(), label, path)
+    folder = DataFolder(path) if path else None
+
+    def detach(tensor: TensorProto) -> Storage | None:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            if folder is None:
+                raise InputError(
+                    f"{label}: tensor {tensor.name!r} is in a data file that was not loaded; "
+                    "pass the model's path instead"
+                )
+            return folder.locate(tensor)
+        large = math.prod(tensor.dims) > INLINE_ELEMENTS and tensor.data_type != TensorProto.STRING
+        return Embedded(tensor, label) if large else None
+
+    def make_stub(stub: TensorProto, tensor: TensorProto, storage: Storage) -> None:
+        stub.data_type = tensor.data_type
+        stub.dims.extend(storage.shape)
+        for text in ("name", "doc_string"):
+            if tensor.HasField(text):
+                setattr(stub, text, getattr(tensor, text))
+        stub.metadata_props.extend(tensor.metadata_props)
+        model.attach(stub, storage)
+
+    _copy_without(whole, model.proto, "graph")
+    model.proto.graph.SetInParent()
+    _copy_without(whole.graph, model.proto.graph, "initializer")
+    for nested in all_tensors(model.proto):
+        if nested.data_location or math.prod(nested.dims) > INLINE_ELEMENTS:
+            original = TensorProto()
+            original.CopyFrom(nested)
+            if storage := detach(original):
+                nested.Clear()
+                make_stub(nested, original, storage)
+    add_initializer = model.proto.graph.initializer.add
+    for tensor in whole.graph.initializer:
+        if storage := detach(tensor):
+            make_stub(add_initializer(), tensor, storage)
+        else:
+            add_initializer().CopyFrom(tensor)
+    return model
+
+
+def _check_our_nodes(proto: onnx.ModelProto, label: str) -> None:
+    imports = [proto.opset_import, *(function.opset_import for function in proto.functions)]
+    versions = {entry.version for entries in imports for entry in entries if entry.domain == DOMAIN}
+    if unknown := versions - {VERSION}:
+        raise InputError(
+            f"{label}: it uses version {max(unknown)} of {DOMAIN}, which is unknown; "
+            f"this release reads version {VERSION}"
+        )
+    for node in all_nodes(proto):
+        if node.domain != DOMAIN:
+            continue
+        fault = node_fault(node) if versions else f"the model does not import the {DOMAIN} opset"
+        if fault:
+            name = node.name or next(iter(node.output), "")
+            raise InputError(f"{label}: malformed {node.op_type} node {name!r}: {fault}")

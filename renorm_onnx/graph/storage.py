@@ -1,0 +1,164 @@
+"""Where a tensor's bytes are: in a protobuf, in a data file, or still to be computed."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
+
+from renorm_onnx.errors import InputError
+
+__all__ = ["Array", "Embedded", "FileSlice", "InMemory", "Storage", "byte_size", "numpy_type"]
+
+Array = NDArray[Any]
+
+BLOCK_BYTES = 1 << 20  # Small enough that a block is read, scaled and written inside the cache.
+
+_PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+_PACKED_BITS |= {"FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
+
+
+@cache
+def numpy_type(data_type: int) -> np.dtype[Any] | None:
+    known = data_type in onnx.helper.get_all_tensor_dtypes()
+    return onnx.helper.tensor_dtype_to_np_dtype(data_type) if known else None
+
+
+@cache
+def _bits(data_type: int) -> int:
+    dtype = numpy_type(data_type)
+    if dtype is None:
+        return 0
+    return _PACKED_BITS.get(TensorProto.DataType.Name(data_type), 8 * dtype.itemsize)
+
+
+def byte_size(data_type: int, shape: Sequence[int]) -> int:
+    return (math.prod(shape) * _bits(data_type) + 7) // 8
+
+
+class Storage(ABC):
+    """The values of one tensor, readable in blocks so that none need be whole in memory."""
+
+    def __init__(self, data_type: int, shape: Sequence[int]) -> None:
+        self.data_type = data_type
+        self.shape = tuple(shape)
+        self.nbytes = byte_size(data_type, self.shape)
+
+    @abstractmethod
+    def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
+        """The raw bytes as uint8 arrays of `step` each. A chunk is valid until the next."""
+
+    def rows(self, length: int) -> Iterator[tuple[slice, Array]]:
+        """The values as a matrix with rows of `length`: runs of rows, each with its position."""
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(self.data_type)
+        row_bytes = length * dtype.itemsize
+        count = max(1, BLOCK_BYTES // row_bytes)
+        for index, chunk in enumerate(self.chunks(count * row_bytes)):
+            block = chunk.view(dtype).reshape(-1, length)
+            yield slice(index * count, index * count + len(block)), block
+
+    def raw(self) -> bytes:
+        return b"".join(chunk.tobytes() for chunk in self.chunks())
+
+    def array(self) -> Array:
+        tensor = TensorProto(data_type=self.data_type, dims=self.shape, raw_data=self.raw())
+        return numpy_helper.to_array(tensor)
+
+    def fill(self, tensor: TensorProto) -> None:
+        """Put the values into `tensor`, in place of a reference to them."""
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+        tensor.raw_data = self.raw()
+
+
+def _cut(raw: bytes | Array, step: int) -> Iterator[Array]:
+    data = np.frombuffer(raw, np.uint8) if isinstance(raw, bytes) else raw
+    return (data[start : start + step] for start in range(0, len(data), step))
+
+
+class Embedded(Storage):
+    """A tensor inside the protobuf that was loaded, which is never modified."""
+
+    def __init__(self, tensor: TensorProto, label: str) -> None:
+        super().__init__(tensor.data_type, tensor.dims)
+        self.tensor = tensor
+        self._label = label
+
+    def raw(self) -> bytes:
+        if not self.tensor.HasField("raw_data"):
+            return bytes(numpy_helper.from_array(self.array()).raw_data)
+        raw: bytes = self.tensor.raw_data
+        if len(raw) != self.nbytes:
+            raise self._damaged()
+        return raw
+
+    def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
+        return _cut(self.raw(), step)
+
+    def array(self) -> Array:
+        try:
+            return numpy_helper.to_array(self.tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise self._damaged() from error
+
+    def fill(self, tensor: TensorProto) -> None:
+        name = tensor.name
+        tensor.CopyFrom(self.tensor)
+        if tensor.name != name:
+            tensor.name = name
+
+    def _damaged(self) -> InputError:
+        return InputError(
+            f"{self._label}: the data of tensor {self.tensor.name!r} does not match "
+            f"its type and its shape {list(self.shape)}"
+        )
+
+
+class FileSlice(Storage):
+    """A tensor in an external data file."""
+
+    def __init__(self, tensor: TensorProto, path: Path, offset: int) -> None:
+        super().__init__(tensor.data_type, tensor.dims)
+        self.path = path
+        self.offset = offset
+
+    def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
+        # Read, not mapped: mapped pages would count as memory in use.
+        buffer = np.empty(min(step, self.nbytes), np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset)
+                for start in range(0, self.nbytes, step):
+                    chunk = buffer[: min(step, self.nbytes - start)]
+                    if file.readinto(chunk.data) != len(chunk):
+                        raise InputError(f"{self.path}: the data file is too short")
+                    yield chunk
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot read it: {error.strerror}") from error
+
+
+class InMemory(Storage):
+    """A NumPy array."""
+
+    def __init__(self, values: Array) -> None:
+        super().__init__(onnx.helper.np_dtype_to_tensor_dtype(values.dtype), values.shape)
+        self._values = values
+
+    def raw(self) -> bytes:
+        if self._values.nbytes == self.nbytes:
+            return self._values.tobytes()
+        return bytes(numpy_helper.from_array(self._values).raw_data)  # Packs sub-byte types.
+
+    def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
+        return _cut(self.raw(), step)
+
+    def array(self) -> Array:
+        return self._values

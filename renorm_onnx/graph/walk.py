@@ -1,0 +1,98 @@
+"""Iteration over everything that a model nests."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+__all__ = [
+    "STANDARD_DOMAINS",
+    "all_graphs",
+    "all_nodes",
+    "all_tensors",
+    "nested_nodes",
+    "opset_of",
+    "subgraphs",
+    "tensors_in",
+]
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+_Attribute = onnx.AttributeProto
+_GRAPH, _GRAPHS = _Attribute.GRAPH, _Attribute.GRAPHS
+_HOLDERS = {_GRAPH, _GRAPHS, _Attribute.TENSOR, _Attribute.TENSORS, _Attribute.SPARSE_TENSOR}
+
+
+def opset_of(model: onnx.ModelProto | onnx.FunctionProto) -> int:
+    """The version of the standard operators, or 0 if the model uses none."""
+    return next((e.version for e in model.opset_import if e.domain in STANDARD_DOMAINS), 0)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    found = []
+    for attribute in node.attribute:
+        kind = attribute.type
+        if kind == _GRAPH and attribute.HasField("g"):
+            found.append(attribute.g)
+        elif kind == _GRAPHS:
+            found += attribute.graphs
+    return found
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """`graph`, then every graph nested in it."""
+    yield graph
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from all_graphs(body)
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for body in subgraphs(node):
+            yield from nested_nodes(body.node)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of the main graph, of its subgraphs and of the model's functions."""
+    yield from nested_nodes(model.graph.node)
+    for function in model.functions:
+        yield from nested_nodes(function.node)
+
+
+def tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    """The tensors that `nodes` hold in attributes and subgraphs."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.type in _HOLDERS:
+                yield from _attribute_tensors(attribute)
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from _graph_tensors(model.graph)
+    for function in model.functions:
+        yield from tensors_in(function.node)
+        for default in function.attribute_proto:
+            yield from _attribute_tensors(default)
+
+
+def _attribute_tensors(attribute: onnx.AttributeProto) -> Iterator[onnx.TensorProto]:
+    if attribute.HasField("t"):
+        yield attribute.t
+    elif attribute.HasField("g"):
+        yield from _graph_tensors(attribute.g)
+    elif attribute.HasField("sparse_tensor"):
+        yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+    else:
+        yield from attribute.tensors
+        for graph in attribute.graphs:
+            yield from _graph_tensors(graph)
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for sparse in graph.sparse_initializer:
+        yield from (sparse.values, sparse.indices)
+    yield from tensors_in(graph.node)
