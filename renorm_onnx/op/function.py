@@ -1,0 +1,168 @@
+"""The operators as ONNX functions, so that a file runs in any runtime that expands them.
+
+One body serves every rank and float type, so it holds no constant of a fixed float type. No
+intermediate is a square or a bare reciprocal of sigma: either can leave float16's range.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx.parser
+
+from renorm_onnx.graph.walk import all_nodes, opset_of
+from renorm_onnx.op.definition import (
+    ATTRIBUTES,
+    DOMAIN,
+    INFERENCE,
+    INPUTS,
+    OUTPUTS,
+    TRAINING,
+    VERSION,
+)
+
+__all__ = ["attach_functions", "make_function", "missing_functions", "remove_functions"]
+
+_FIRST_IR_WITH_FUNCTIONS = 8
+_FALLBACK_OPSET = 17  # For a model that has no standard operator, and so no opset of its own.
+
+
+def make_function(op_type: str, opset: int) -> onnx.FunctionProto:
+    """The body of `ai.renorm::<op_type>` in standard operators of `opset` (7 or later)."""
+    if op_type == INFERENCE:
+        attributes, body = "", _normalize("scale", "B", "mean", "sigma")
+    else:
+        attributes, body = f"<{', '.join(ATTRIBUTES[TRAINING])}>", _training_body(opset)
+    return onnx.parser.parse_function(f"""
+        <domain: "{DOMAIN}", opset_import: ["": {opset}]>
+        {op_type} {attributes} ({", ".join(INPUTS)}) => ({", ".join(OUTPUTS[op_type])}) {{
+            {body}
+        }}
+    """)
+
+
+def missing_functions(model: onnx.ModelProto) -> list[str]:
+    """Our operators that `model` calls and does not define."""
+    called = {node.op_type for node in all_nodes(model) if node.domain == DOMAIN}
+    defined = {function.name for function in model.functions if function.domain == DOMAIN}
+    return [op_type for op_type in OUTPUTS if op_type in called - defined]
+
+
+def attach_functions(model: onnx.ModelProto) -> None:
+    """Define, in place, each of our operators that `model` calls and does not define."""
+    missing = missing_functions(model)
+    if not missing:
+        return
+    if not opset_of(model):
+        model.opset_import.add(domain="", version=_FALLBACK_OPSET)
+    if all(entry.domain != DOMAIN for entry in model.opset_import):
+        model.opset_import.add(domain=DOMAIN, version=VERSION)
+    model.functions.extend(make_function(op_type, opset_of(model)) for op_type in missing)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+
+
+def remove_functions(model: onnx.ModelProto) -> None:
+    """Drop our operators' bodies in place, leaving their callers to another executor."""
+    for index in reversed(range(len(model.functions))):
+        if model.functions[index].domain == DOMAIN:
+            del model.functions[index]
+
+
+def _normalize(scale: str, bias: str, mean: str, sigma: str) -> str:
+    # With sigma as the variance, BatchNormalization divides by its root, and `gain` holds the
+    # other root. The momentum keeps onnx.reference from mixing in batch statistics at opsets 9-13.
+    return f"""
+        root = Sqrt({sigma})
+        gain = Div({scale}, root)
+        Y = BatchNormalization <epsilon = 0.0, momentum = 1.0> (X, gain, {bias}, {mean}, {sigma})
+    """
+
+
+def _training_body(opset: int) -> str:
+    return f"""
+        {_typed_attributes(opset)}
+        three_axes = Constant <value = int64[3] {{0, 0, -1}}> ()
+        column = Constant <value = int64[2] {{-1, 1}}> ()
+        rows = Reshape(X, three_axes)
+        {_reduce("batch_mean", "ReduceMean", "rows", opset)}
+        centre = Reshape(batch_mean, column)
+        deviation = Sub(rows, centre)
+
+        # Squares are taken in units of the largest deviation.
+        distance = Abs(deviation)
+        {_reduce("farthest", "ReduceMax", "distance", opset)}
+        unit = Add(farthest, root_epsilon)
+        unit_column = Reshape(unit, column)
+        relative = Div(deviation, unit_column)
+        squares = Mul(relative, relative)
+        {_reduce("variance", "ReduceMean", "squares", opset)}
+        least = Div(root_epsilon, unit)
+        least_squared = Mul(least, least)
+        padded = Add(variance, least_squared)
+        relative_sigma = Sqrt(padded)
+        batch_sigma = Mul(relative_sigma, unit)
+
+        ratio = Div(batch_sigma, sigma)
+        r_min = Div(ones, r_limit)
+        r_capped = Min(ratio, r_limit)
+        r = Max(r_capped, r_min)
+        mean_gap = Sub(batch_mean, mean)
+        offset = Div(mean_gap, sigma)
+        d_min = Neg(d_limit)
+        d_capped = Min(offset, d_limit)
+        d = Max(d_capped, d_min)
+        scale_r = Mul(scale, r)
+        scale_d = Mul(scale, d)
+        shift = Add(scale_d, B)
+        {_normalize("scale_r", "shift", "batch_mean", "batch_sigma")}
+
+        mean_step = Mul(rate, mean_gap)
+        moved_mean = Add(mean, mean_step)
+        sigma_gap = Sub(batch_sigma, sigma)
+        sigma_step = Mul(rate, sigma_gap)
+        moved_sigma = Add(sigma, sigma_step)
+        zero_if_finite = Sub(batch_sigma, batch_sigma)
+        usable = Less(zero_if_finite, ones)
+        updated_mean = Where(usable, moved_mean, mean)
+        updated_sigma = Where(usable, moved_sigma, sigma)
+    """
+
+
+def _typed_attributes(opset: int) -> str:
+    """The attributes as tensors of X's type, with one value per channel."""
+    text = "ones = Div(sigma, sigma)\n"
+    names = {"r_limit": "r_max", "d_limit": "d_max", "rate": "momentum"}
+    if opset >= 15:
+        for name, attribute in names.items():
+            text += f"""
+                {name}_float = Constant <value_float: float = @{attribute}> ()
+                {name} = CastLike({name}_float, X)
+            """
+        return f"""{text}
+            epsilon_float = Constant <value_float: float = @epsilon> ()
+            root_epsilon_float = Sqrt(epsilon_float)
+            root_epsilon = CastLike(root_epsilon_float, X)
+        """
+    # Before CastLike, Gemm's alpha is the way from a float attribute to any float type.
+    text += """
+        first = Constant <value = int64[1, 1] {0}> ()
+        vector = Constant <value = int64[1] {-1}> ()
+        one = Gather(ones, first)
+        zero = Sub(one, one)
+    """
+    for name, attribute in (names | {"typed_epsilon": "epsilon"}).items():
+        text += f"""
+            {name}_matrix = Gemm <alpha: float = @{attribute}> (one, one, zero)
+            {name}_single = Reshape({name}_matrix, vector)
+            {name} = Mul({name}_single, ones)
+        """
+    return f"{text} root_epsilon = Sqrt(typed_epsilon)"
+
+
+def _reduce(output: str, op_type: str, source: str, opset: int) -> str:
+    """Reduce a (batch, channel, position) tensor to one value per channel."""
+    if opset < 18:
+        return f"{output} = {op_type} <axes = [0, 2], keepdims = 0> ({source})"
+    return f"""
+        {output}_axes = Constant <value = int64[2] {{0, 2}}> ()
+        {output} = {op_type} <keepdims = 0> ({source}, {output}_axes)
+    """

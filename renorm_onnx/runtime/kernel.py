@@ -1,0 +1,146 @@
+"""The NumPy reference as an onnxruntime kernel, through onnxruntime-extensions.
+
+That library aborts the process when a Python kernel raises, is given float16 or misses an
+attribute. So `prepare` rewrites each node to keep those cases from it, and a kernel that cannot
+compute returns a tensor of the wrong size, on which a Reshape behind it fails in the ordinary way.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+from onnx import TensorProto
+from onnx.helper import make_node
+
+from renorm_onnx.errors import extra
+from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.walk import all_graphs
+from renorm_onnx.op import reference
+from renorm_onnx.op.definition import (
+    ATTRIBUTES,
+    DOMAIN,
+    INFERENCE,
+    INPUTS,
+    OUTPUTS,
+    TRAINING,
+)
+from renorm_onnx.op.function import attach_functions, remove_functions
+
+__all__ = ["library_path", "prepare", "without_functions"]
+
+logger = logging.getLogger(__name__)
+
+# The library rounds float attributes to six digits, so this kernel takes them as text. That is
+# another signature, hence another name.
+_TRAINING_KERNEL = f"{TRAINING}Kernel"
+_HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+@functools.cache
+def library_path() -> str:
+    """Register the kernels, once, and return the library that a session must load."""
+    with extra("kernel"):
+        from onnxruntime_extensions import PyCustomOpDef, get_library_path, onnx_op
+
+    for dtype in (PyCustomOpDef.dt_float, PyCustomOpDef.dt_double):
+        for name, op_type in ((INFERENCE, INFERENCE), (_TRAINING_KERNEL, TRAINING)):
+            register: Callable[..., object] = onnx_op(
+                op_type=f"{DOMAIN}::{name}",
+                inputs=[dtype] * len(INPUTS),
+                outputs=[dtype] * len(OUTPUTS[op_type]),
+                attrs=list(ATTRIBUTES[op_type]),
+            )
+            register(functools.partial(_compute, op_type))
+    return get_library_path()
+
+
+class _Output:
+    """Hands an array over whole: the library calls `flatten().tolist()`, then makes it an array."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape = array, array.shape
+
+    def flatten(self) -> _Output:
+        return self
+
+    def tolist(self) -> np.ndarray:
+        return self.array.reshape(-1)
+
+
+def _compute(op_type: str, x: np.ndarray, *parameters: Any, **attributes: str) -> tuple[Any, ...]:
+    try:
+        if op_type == INFERENCE:
+            return (_Output(reference.batch_renorm(x, *parameters)),)
+        settings = {name: float(text) for name, text in attributes.items()}
+        return tuple(map(_Output, reference.batch_renorm_training(x, *parameters, **settings)))
+    except Exception as error:
+        logger.error("%s: %s", op_type, error)
+        unlike_x = np.zeros(0 if x.size else (), x.dtype)
+        return (unlike_x,) * len(OUTPUTS[op_type])
+
+
+def without_functions(model: Model) -> onnx.ModelProto:
+    """A skeleton whose calls of our operators all stand in graphs, with no body to fall back on."""
+    proto = copy_of(model.proto)
+    attach_functions(proto)  # For the standard opset, which a stripped file may lack.
+    remove_functions(proto)
+    return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+
+
+def prepare(model: Model) -> Model:
+    """`model`, with each of our nodes made safe for the kernel. Loading checked their form."""
+    proto = without_functions(model)
+    graphs = list(all_graphs(proto.graph))
+    types = {tensor.name: tensor.data_type for graph in graphs for tensor in graph.initializer}
+    for graph in all_graphs(onnx.shape_inference.infer_shapes(proto).graph):
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            types[value.name] = value.type.tensor_type.elem_type
+    taken = {*types, *(name for graph in graphs for node in graph.node for name in node.output)}
+    names = (name for i in itertools.count() if (name := f"kernel_{i}") not in taken)
+
+    for graph in graphs:
+        for index in reversed(range(len(graph.node))):
+            node = graph.node[index]
+            if node.domain != DOMAIN:
+                continue
+            known = {types.get(name) for name in node.input}
+            half = next((dtype for dtype in _HALF_TYPES if dtype in known), None)
+            replacement = list(_guarded(node, half, names))
+            del graph.node[index]
+            for new in reversed(replacement):
+                graph.node.insert(index, new)
+    return model.with_proto(proto)
+
+
+def _guarded(
+    node: onnx.NodeProto, half: int | None, names: Iterator[str]
+) -> Iterator[onnx.NodeProto]:
+    """The kernel's node, between casts if its type is `half`, with a size check on each output."""
+    inputs = [next(names) for _ in node.input] if half else list(node.input)
+    if half:
+        for narrow, wide in zip(node.input, inputs, strict=True):
+            yield make_node("Cast", [narrow], [wide], to=TensorProto.FLOAT)
+    results = [next(names) for _ in node.output]
+    op_type = INFERENCE if node.op_type == INFERENCE else _TRAINING_KERNEL
+    texts: dict[str, Any] = {attribute.name: repr(attribute.f) for attribute in node.attribute}
+    yield make_node(op_type, inputs, results, node.name, domain=DOMAIN, **texts)
+
+    x, _, _, mean, sigma = inputs
+    for result, like, output in zip(results, (x, mean, sigma), node.output, strict=False):
+        shape, checked = next(names), next(names) if half else output
+        # onnxruntime quotes this name in its error.
+        demand = (
+            f"{node.op_type} {node.name or output} needs X of rank 2 or more and one scale, B, "
+            f"mean and sigma per channel ({result})"
+        )
+        yield make_node("Shape", [like], [shape])
+        yield make_node("Reshape", [result, shape], [checked], demand)
+        if half:
+            yield make_node("Cast", [checked], [output], to=half)

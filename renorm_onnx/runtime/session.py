@@ -1,0 +1,90 @@
+"""onnxruntime sessions that can run our operators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import onnxruntime as ort
+
+from renorm_onnx.errors import InputError, RenormError, RunError, one_line
+from renorm_onnx.graph.loading import Source, load
+from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.saving import as_file
+from renorm_onnx.op.function import attach_functions, missing_functions
+
+__all__ = ["CPU", "Kernel", "as_run_error", "load_session", "with_functions"]
+
+Kernel = Literal["function", "reference"]
+CPU = "CPUExecutionProvider"
+
+_FATAL_ONLY = 4  # onnxruntime logs each error that it also raises.
+
+
+def load_session(
+    source: Source,
+    *,
+    kernel: Kernel = "function",
+    optimize: bool = True,
+    provider: str = CPU,
+    threads: int | None = None,
+) -> ort.InferenceSession:
+    """Open a model in onnxruntime.
+
+    Args:
+        source: A path, a ModelProto or a graphsurgeon Graph.
+        kernel: What runs our operators: the model's ONNX `"function"`, which is attached if the
+            file lacks it, or the NumPy `"reference"` kernel (the `kernel` extra).
+        optimize: Whether onnxruntime may rewrite the graph, as it does by default.
+        provider: The execution provider. Nodes that it cannot run go to the CPU.
+        threads: Threads per operator; by default, one per core.
+    """
+    if kernel not in ("function", "reference"):
+        raise InputError(f"kernel must be 'function' or 'reference', not {kernel!r}")
+    if provider not in (available := ort.get_available_providers()):
+        raise InputError(
+            f"this onnxruntime has no provider {provider!r}; it has {', '.join(available)}"
+        )
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be 1 or more, not {threads}")
+    model = load(source)
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads or 0
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+    with as_run_error(f"onnxruntime cannot load {model.label}"):
+        if kernel == "reference":
+            from renorm_onnx.runtime.kernel import library_path, prepare
+
+            options.register_custom_ops_library(library_path())
+            model = prepare(model)
+        else:
+            model = with_functions(model)
+        with as_file(model) as path:
+            session = ort.InferenceSession(path, options, [provider], enable_fallback=False)
+    if provider not in session.get_providers():  # Else the CPU would stand in without a word.
+        raise RunError(f"onnxruntime could not start {provider}; check its drivers and libraries")
+    return session
+
+
+def with_functions(model: Model) -> Model:
+    """`model`, with a body for each of our operators that it calls."""
+    if not missing_functions(model.proto):
+        return model
+    proto = copy_of(model.proto)
+    attach_functions(proto)
+    return model.with_proto(proto)
+
+
+@contextmanager
+def as_run_error(what_failed: str) -> Iterator[None]:
+    """Runtimes raise many unrelated types; turn each into a RunError that quotes it."""
+    try:
+        yield
+    except RenormError:
+        raise
+    except Exception as error:
+        raise RunError(f"{what_failed}: {one_line(error)}") from error
