@@ -1,0 +1,85 @@
+"""What a model asks of its inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from renorm_onnx.errors import InputError
+from renorm_onnx.graph.model import Model
+
+__all__ = ["Dim", "Input", "inputs_of", "is_float"]
+
+Dim = int | str | None  # A fixed size, a symbol, or unknown.
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """NumPy does not count bfloat16 and the 8-bit floats as floats."""
+    return "float" in dtype.name
+
+
+@dataclass(frozen=True)
+class Input:
+    """`dtype` and `dims` describe the tensor, or for a sequence or map, its elements."""
+
+    name: str
+    kind: str  # "tensor", "sequence" or "map"
+    dtype: np.dtype[Any]
+    dims: tuple[Dim, ...] | None  # None if even the rank is unknown.
+    required: bool
+    default: onnx.TensorProto | None = None
+
+    @property
+    def has_batch(self) -> bool:
+        """Whether the first axis takes any size."""
+        if self.kind != "tensor" or self.default is not None or not self.dims:
+            return False
+        return not isinstance(self.dims[0], int)
+
+    def check_shape(self, shape: tuple[int, ...], origin: str) -> None:
+        if self.dims is None:
+            return
+        pairs = zip(self.dims, shape, strict=False)
+        if len(shape) != len(self.dims) or any(isinstance(d, int) and d != n for d, n in pairs):
+            wanted = ", ".join("?" if dim is None else str(dim) for dim in self.dims)
+            raise InputError(
+                f"{origin}: {self.name!r} has shape {list(shape)}, but the model takes [{wanted}]"
+            )
+
+
+def inputs_of(model: Model) -> list[Input]:
+    """The inputs that a caller can set, overridable initializers included."""
+    graph = model.proto.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    constant = {sparse.values.name for sparse in graph.sparse_initializer}
+    if model.proto.ir_version < 4:  # These list every initializer as an input.
+        constant.update(stored)
+    settable = (value for value in graph.input if value.name not in constant)
+    return [_describe(value, stored.get(value.name), model.label) for value in settable]
+
+
+def _describe(value: onnx.ValueInfoProto, default: onnx.TensorProto | None, label: str) -> Input:
+    declared, kind = value.type, "tensor"
+    optional = declared.HasField("optional_type")
+    if optional:
+        declared = declared.optional_type.elem_type
+    if declared.HasField("sequence_type"):
+        declared, kind = declared.sequence_type.elem_type, "sequence"
+    while declared.HasField("map_type"):
+        declared, kind = declared.map_type.value_type, "map"
+    tensor = declared.tensor_type
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    except KeyError:
+        raise InputError(f"{label}: input {value.name!r} has no known element type") from None
+    dims = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return Input(value.name, kind, dtype, dims, default is None and not optional, default)
+
+
+def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return None if dim.dim_param in ("", "?") else dim.dim_param
