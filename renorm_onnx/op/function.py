@@ -29,7 +29,7 @@ _FALLBACK_OPSET = 17  # For a model that has no standard operator, and so no ops
 def make_function(op_type: str, opset: int) -> onnx.FunctionProto:
     """The body of `ai.renorm::<op_type>` in standard operators of `opset` (7 or later)."""
     if op_type == INFERENCE:
-        attributes, body = "", _normalize("scale", "B", "mean", "sigma")
+        attributes, body = "", _normalize("Y", *INPUTS)
     else:
         attributes, body = f"<{', '.join(ATTRIBUTES[TRAINING])}>", _training_body(opset)
     return onnx.parser.parse_function(f"""
@@ -67,22 +67,30 @@ def remove_functions(model: onnx.ModelProto) -> None:
             del model.functions[index]
 
 
-def _normalize(scale: str, bias: str, mean: str, sigma: str) -> str:
+def _normalize(y: str, x: str, scale: str, bias: str, mean: str, sigma: str) -> str:
     # With sigma as the variance, BatchNormalization divides by its root, and `gain` holds the
     # other root. The momentum keeps onnx.reference from mixing in batch statistics at opsets 9-13.
     return f"""
         root = Sqrt({sigma})
         gain = Div({scale}, root)
-        Y = BatchNormalization <epsilon = 0.0, momentum = 1.0> (X, gain, {bias}, {mean}, {sigma})
+        {y} = BatchNormalization <epsilon = 0.0, momentum = 1.0>
+            ({x}, gain, {bias}, {mean}, {sigma})
     """
 
 
 def _training_body(opset: int) -> str:
     return f"""
         {_typed_attributes(opset)}
-        three_axes = Constant <value = int64[3] {{0, 0, -1}}> ()
-        column = Constant <value = int64[2] {{-1, 1}}> ()
+        # X as (batch, channel, position). A size of -1 would fail on an empty batch.
+        second = Constant <value = int64[1] {{1}}> ()
+        keep_two = Constant <value = int64[2] {{0, 0}}> ()
+        flat = Flatten <axis = 2> (X)
+        flat_shape = Shape(flat)
+        positions = Gather(flat_shape, second)
+        three_axes = Concat <axis = 0> (keep_two, positions)
         rows = Reshape(X, three_axes)
+
+        column = Constant <value = int64[2] {{-1, 1}}> ()
         {_reduce("batch_mean", "ReduceMean", "rows", opset)}
         centre = Reshape(batch_mean, column)
         deviation = Sub(rows, centre)
@@ -113,7 +121,10 @@ def _training_body(opset: int) -> str:
         scale_r = Mul(scale, r)
         scale_d = Mul(scale, d)
         shift = Add(scale_d, B)
-        {_normalize("scale_r", "shift", "batch_mean", "batch_sigma")}
+        zeros = Sub(ones, ones)
+        {_normalize("result", "deviation", "scale_r", "shift", "zeros", "batch_sigma")}
+        shape = Shape(X)
+        Y = Reshape(result, shape)
 
         mean_step = Mul(rate, mean_gap)
         moved_mean = Add(mean, mean_step)

@@ -10,6 +10,7 @@ import numpy as np
 from renorm_onnx.errors import InputError
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.graph.model import Model
+from renorm_onnx.graph.walk import opset_of
 from renorm_onnx.runtime.session import CPU, Kernel, as_run_error, load_session
 
 __all__ = ["Runner", "open_runner"]
@@ -63,20 +64,21 @@ def open_runner(
 
 def _open_reference(model: Model) -> _Execute:
     from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
 
-    from renorm_onnx.graph.walk import all_nodes
-    from renorm_onnx.op.reference import OP_RUNS
+    from renorm_onnx.op.reference import OP_RUNS, batch_renorm
     from renorm_onnx.runtime.kernel import without_functions
 
-    proto = without_functions(model)
-    for node in all_nodes(proto):
-        training = any(a.name == "training_mode" and a.i for a in node.attribute)
-        if node.op_type == "BatchNormalization" and len(node.output) == 1 and not training:
-            # At opsets 9 to 13 onnx.reference mixes in batch statistics, unless momentum is 1.
-            momentum = next((a for a in node.attribute if a.name == "momentum"), None)
-            momentum = momentum or node.attribute.add(name="momentum", type="FLOAT")
-            momentum.f = 1.0
-    evaluator = ReferenceEvaluator(model.with_proto(proto).to_proto(), new_ops=OP_RUNS)
+    class BatchNormalization(OpRun):
+        """Below opset 14, onnx.reference's own mixes the batch's statistics into inference."""
+
+        def _run(self, x: Any, scale: Any, bias: Any, mean: Any, var: Any, **given: Any) -> Any:
+            sigma = np.sqrt(var.astype(np.float64) + given["epsilon"])
+            return (batch_renorm(x, scale, bias, mean, sigma),)
+
+    proto = model.with_proto(without_functions(model)).to_proto()
+    corrected = [BatchNormalization] if 7 <= opset_of(proto) < 14 else []
+    evaluator = ReferenceEvaluator(proto, new_ops=[*OP_RUNS, *corrected])
 
     def execute(feed: Feed) -> Any:
         with np.errstate(all="ignore"):

@@ -1,0 +1,130 @@
+"""`renorm-onnx export`."""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+from typing import Any
+
+import click
+
+from renorm_onnx.cli import options
+from renorm_onnx.cli.terminal import print_json, print_line, working
+
+__all__ = ["command"]
+
+
+def _keywords(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> Any:
+    keywords = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (equals and name.isidentifier()):
+            raise click.BadParameter(f"{text!r} is not NAME=VALUE")
+        try:
+            keywords[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            keywords[name] = value
+    return keywords
+
+
+@click.command("export", short_help="Export a PyTorch model to ONNX.")
+@click.argument("factory", metavar="MODULE:FACTORY")
+@click.option(
+    "-o", "--output", required=True, type=options.FILE, metavar="OUT.onnx", help="File to write."
+)
+@click.option("--weights", type=options.FILE, help="A state dict, from torch.save or safetensors.")
+@click.option(
+    "--arg",
+    "keywords",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_keywords,
+    help="Keyword argument for the factory: a Python literal, or else text. Repeatable.",
+)
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="[NAME=]1x3x224x224",
+    callback=lambda _ctx, _option, texts: [options.parse_shape(text) for text in texts],
+    help="Shape of a float input, once per input, in the order that forward takes them.",
+)
+@click.option(
+    "--inputs",
+    type=options.FILE,
+    metavar="DATA.npz",
+    help="Example inputs of any type, in place of --shape: by argument name, or else in order.",
+)
+@click.option("--fold", is_flag=True, help="Fold the norms too.")
+@click.option("--training", is_flag=True, help="Emit the training form, whose statistics adapt.")
+@click.option(
+    "--exporter",
+    type=click.Choice(["dynamo", "torchscript"]),
+    default="dynamo",
+    show_default=True,
+    help="Which of PyTorch's exporters to use.",
+)
+@click.option("--opset", "opset_version", type=int, help="ONNX opset.  [default: PyTorch's]")
+@click.option("--static-batch", is_flag=True, help="Fix the batch size at the example's.")
+@options.no_verify
+@options.json
+def command(
+    factory: str,
+    output: Path,
+    weights: Path | None,
+    keywords: dict[str, Any],
+    shapes: list[tuple[str | None, tuple[int, ...]]],
+    inputs: Path | None,
+    static_batch: bool,
+    no_verify: bool,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Build a model by calling FACTORY, load its weights, export it and verify the file.
+
+    MODULE is an importable name, looked up in the current folder first, or a path to a .py file.
+
+    \b
+    Example:
+      renorm-onnx export my.nets:resnet --weights w.pt --shape 1x3x224x224 -o brn.onnx
+    """
+    if bool(shapes) == bool(inputs):
+        raise click.UsageError("give either --shape, once per input, or --inputs DATA.npz")
+    with working("loading PyTorch"):
+        from renorm_onnx.exporters.pytorch import export  # First: it names the missing extra.
+
+        # isort: split
+        from renorm_onnx.exporters.checkpoint import load_weights
+        from renorm_onnx.exporters.factory import build_model, example_arguments
+        from renorm_onnx.runtime.outputs import refuse_overwrite
+
+        refuse_overwrite(output, [weights, inputs])
+        model = build_model(factory, keywords)
+        if weights:
+            load_weights(model, weights)
+        args, kwargs, names = example_arguments(model, shapes, inputs)
+        result = export(
+            model,
+            args,
+            output,
+            kwargs=kwargs,
+            input_names=names,
+            dynamic_batch=not static_batch,
+            verify=not no_verify,
+            **settings,
+        )
+    if as_json:
+        print_json(result.to_dict())
+        return
+
+    from renorm_onnx.cli import fold, verify
+
+    if result.report is not None:
+        fold.show_report(result.report)
+    if result.verification is not None:
+        verify.show(result.verification, as_json=False)
+    for note in result.notes:
+        print_line(f"Note: {note}.")
+    if not weights:
+        print_line("Note: without --weights, the model has the weights that the factory gave it.")
+    print_line(f"Wrote {output}. Batch Renormalization layers exported: {len(result.layers)}.")
