@@ -1,0 +1,144 @@
+"""Population statistics in place of moving averages.
+
+Over batches of m values per channel they are E[mean] and m / (m - 1) * E[variance]. Batches of
+unequal size count by their size.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from renorm_onnx.errors import InputError
+from renorm_onnx.nn.layers import BatchRenorm, fit_mask
+from renorm_onnx.nn.moments import measure, widen
+from renorm_onnx.nn.subclasses import Intercept
+
+__all__ = ["recalibrate"]
+
+logger = logging.getLogger(__name__)
+
+
+class _Tally:
+    """Sums over the batches that one layer has seen."""
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self.reached = False
+        # Rows: values, degrees of freedom, sum of values, sum of squared deviations.
+        self.sums = torch.zeros(4, layer.num_features, dtype=torch.float64, device="cpu")
+
+    def observe(self, x: Tensor, weight: Any, bias: Any, mask: Tensor | None) -> Tensor | None:
+        """Count x and normalize it by its own moments, so that later layers see no stale ones."""
+        self.reached = True
+        count = x.numel() // x.shape[1] if mask is None else int(mask.sum())
+        if count < 2:
+            return None
+        mean, var, _ = measure(x, mask, None, fused=x.is_cpu or x.is_cuda)
+        if var.isfinite().all():
+            self.sums[0] += count
+            self.sums[1] += count - 1
+            self.sums[2:] += count * torch.stack((mean, var)).cpu().double()
+        weight, bias = (None if p is None else widen(p) for p in (weight, bias))
+        return torch.batch_norm(x, weight, bias, mean, var, False, 0.0, self.layer.eps, False)
+
+    def join_processes(self) -> None:
+        layer = self.layer
+        if hasattr(layer, "process_group") and dist.is_available() and dist.is_initialized():
+            sums = self.sums.to(layer.running_mean.device)
+            dist.all_reduce(sums, group=layer.process_group)
+            self.sums = sums.cpu()
+
+    def store(self) -> None:
+        values, freedom, total, squares = self.sums
+        self.layer.running_mean.copy_(total / values)
+        if isinstance(self.layer, BatchRenorm):
+            self.layer.running_std.copy_((squares / freedom + self.layer.eps).sqrt())
+        else:
+            self.layer.running_var.copy_(squares / freedom)
+
+
+def recalibrate(
+    model: nn.Module, batches: Iterable[Any], *, forward: Callable[[Any], object] | None = None
+) -> nn.Module:
+    """Set the statistics of the BatchRenorm and BatchNorm layers from one pass over `batches`.
+
+    A batch is a tensor, an (input, target, ...) sequence, or a mapping of keyword arguments;
+    for anything else pass `forward`, which runs the model on one batch. Dropout is off during the
+    pass. Frozen layers and layers that the pass does not reach keep their statistics. Modes,
+    parameters and schedules are untouched, and after an error so are the statistics.
+    """
+    if isinstance(batches, Tensor):
+        raise InputError("batches must be an iterable of batches; for a tensor, pass x.split(size)")
+    tallies = {name: _Tally(m) for name, m in model.named_modules() if _has_moving_statistics(m)}
+    if not tallies:
+        raise InputError("the model has no BatchRenorm or BatchNorm layer with moving statistics")
+    device = next(iter(tallies.values())).layer.running_mean.device
+    forward = forward or functools.partial(_run, model, device)
+
+    with torch.no_grad():
+        with _observing(model, list(tallies.values())):
+            for index, batch in enumerate(batches):
+                logger.info("recalibrating on batch %d", index + 1)
+                forward(batch)
+        for name, tally in tallies.items():
+            tally.join_processes()
+            if tally.reached and not tally.sums.any():
+                raise InputError(
+                    f"{name or 'the layer'} saw no finite batch with more than one value per channel"
+                )
+        filled = [tally for tally in tallies.values() if tally.sums.any()]
+        if not filled:
+            raise InputError("no batch reached a norm; is `batches` empty or already used up?")
+        for tally in filled:
+            tally.store()
+    return model
+
+
+def _has_moving_statistics(module: nn.Module) -> bool:
+    if isinstance(module, BatchRenorm):
+        return not module.frozen
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_var is not None
+
+
+def _run(model: nn.Module, device: torch.device, batch: Any) -> object:
+    def placed(value: Any) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    if isinstance(batch, Mapping):
+        return model(**{name: placed(value) for name, value in batch.items()})
+    return model(placed(batch[0] if isinstance(batch, list | tuple) else batch))
+
+
+@contextmanager
+def _observing(model: nn.Module, tallies: list[_Tally]) -> Iterator[None]:
+    """Put the model in eval mode, with each norm reporting to its tally."""
+    by_mean = {id(tally.layer.running_mean): tally for tally in tallies}
+
+    def batch_norm(call: dict[str, Any]) -> Tensor | None:
+        tally = by_mean.get(id(call["running_mean"]))
+        return tally and tally.observe(call["input"], call["weight"], call["bias"], None)
+
+    def normalize(tally: _Tally, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        layer = tally.layer
+        fixed = type(layer).normalize(layer, x, mask)  # Also checks the input.
+        y = tally.observe(x, layer.weight, layer.bias, None if mask is None else fit_mask(mask, x))
+        return fixed if y is None else y
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            module.training = False
+        for tally in tallies:
+            if isinstance(tally.layer, BatchRenorm):
+                vars(tally.layer)["normalize"] = functools.partial(normalize, tally)
+                stack.callback(vars(tally.layer).pop, "normalize")
+        with torch.compiler.set_stance("force_eager"), Intercept(batch_norm):
+            yield

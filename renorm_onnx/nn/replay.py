@@ -1,0 +1,108 @@
+"""Do a stateful step once, however often activation checkpointing runs it again.
+
+PyTorch does not tell a module that it is being recomputed, nor which call is being repeated.
+The Python stack does. Each checkpointed region has one object that is in reach during both
+passes: the context of its autograd.Function (reentrant checkpoints, PyTorch's or not), or
+the frame record of a non-reentrant one. The first pass writes its results on a tape that lives
+as long as that object, and each recomputation reads them back in order.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
+
+from renorm_onnx.errors import InputError
+
+__all__ = ["once"]
+
+T = TypeVar("T")
+
+_backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass.
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+@dataclass
+class _Tape:
+    results: defaultdict[Hashable, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    positions: Counter[Hashable] = field(default_factory=Counter)
+    reading: object = None  # Which recomputation the positions belong to.
+
+    def read(self, key: Hashable, recomputation: object) -> Any:
+        if recomputation != self.reading:
+            self.reading, self.positions = recomputation, Counter()
+        if self.positions[key] == len(self.results[key]):
+            raise _no_first_pass()
+        self.positions[key] += 1
+        return self.results[key][self.positions[key] - 1]
+
+
+_tapes: WeakKeyDictionary[Any, _Tape] = WeakKeyDictionary()
+
+
+def once(key: Hashable, step: Callable[..., T], *arguments: object) -> T:
+    """Call `step`, or in a recomputation return what the matching call with this key did."""
+    if torch.is_grad_enabled() and _backward_id() == -1 and _saving_hooks(True) is None:
+        return step(*arguments)
+    recording, replaying, recomputation = _regions()
+    if replaying is not None:
+        result = _tape(replaying).read(key, recomputation)
+    elif _backward_id() != -1:
+        raise _no_first_pass()
+    else:
+        result = step(*arguments)
+    for region in recording:
+        _tape(region).results[key].append(result)
+    return result
+
+
+def _tape(region: object) -> _Tape:
+    if region not in _tapes:
+        _tapes[region] = _Tape()
+    return _tapes[region]
+
+
+def _regions() -> tuple[set[object], object, object]:
+    """The regions in their first pass, then the recomputed region around them and its run's id."""
+    recording = set()
+    # The composable checkpoint API leaves nothing on the stack, only its hook.
+    if (hooks := _saving_hooks(True)) and hooks[0].__module__ == checkpoint.__name__:
+        cells = (cell.cell_contents for cell in hooks[0].__closure__ or ())
+        recording = {value for value in cells if isinstance(value, checkpoint._CheckpointFrame)}
+
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        name = code.co_name
+        if name in ("forward", "backward"):
+            if code.co_argcount and (first := code.co_varnames[0]) != "self":
+                context = frame.f_locals.get(first)
+                if isinstance(context, BackwardCFunction):
+                    if name == "backward":
+                        return recording, context, _backward_id()
+                    recording.add(context)
+        elif frame.f_globals is checkpoint.__dict__:
+            names = frame.f_locals
+            if name == "unpack_hook":
+                return recording - {names["frame"]}, names["frame"], names["gid"]
+            if "gen" in names:
+                recording.add(names["gen"].gi_frame.f_locals["new_frame"])
+        frame = frame.f_back
+    return recording, None, None
+
+
+def _no_first_pass() -> InputError:
+    return InputError(
+        "a BatchRenorm layer ran in training mode during the backward pass, with no matching call "
+        "in the forward pass to take r and d from. Keep checkpointed layers in one mode until "
+        "backward() returns"
+    )

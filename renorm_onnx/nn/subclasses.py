@@ -1,0 +1,141 @@
+"""Keeping what a BatchNorm subclass does around its norm, once the norm is ours."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from renorm_onnx.errors import InputError, one_line
+
+__all__ = ["DropAndActivate", "Intercept", "OriginalForward", "check_kept", "wrapper_for"]
+
+_BATCH_NORM = inspect.signature(functional.batch_norm)
+_TIMM_FORWARDS = ("BatchNormAct2d.forward", "SyncBatchNormAct.forward")
+
+
+class Intercept(TorchFunctionMode):
+    """Offers each call of F.batch_norm, as named arguments, to `handler`. None declines it."""
+
+    def __init__(self, handler: Callable[[dict[str, Any]], Tensor | None]) -> None:
+        super().__init__()
+        self.handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.batch_norm:
+            call = _BATCH_NORM.bind(*args, **kwargs)
+            call.apply_defaults()
+            if (result := self.handler(call.arguments)) is not None:
+                return result
+        return func(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class DropAndActivate:
+    """timm's BatchNormAct2d, spelled out so that it costs nothing and compiles."""
+
+    origin: type
+
+    def __call__(self, layer: Any, x: Tensor, mask: Tensor | None) -> Tensor:
+        return layer.act(layer.drop(layer.normalize(x, mask)))
+
+
+@dataclass(frozen=True)
+class OriginalForward:
+    """Runs the subclass's own forward on our layer's attributes, and answers its batch_norm."""
+
+    origin: type
+
+    def __call__(self, layer: Any, x: Tensor, mask: Tensor | None) -> Tensor:
+        def answer(call: dict[str, Any]) -> Tensor | None:
+            if call["running_var"] is not _NO_VARIANCE:
+                return None
+            usual = {"running_mean": layer.running_mean, "weight": layer.weight, "bias": layer.bias}
+            if any(call[name] is not value for name, value in usual.items()) or (
+                call["training"] != layer.training
+            ):
+                raise InputError("its forward changes the arguments of batch_norm")
+            answered.append(True)
+            return layer.normalize(call["input"], mask)
+
+        answered: list[bool] = []
+        disguised: Any = object.__new__(_disguise(self.origin))
+        disguised.__dict__ = layer.__dict__
+        with Intercept(answer):
+            y = disguised.forward(x)
+        if not answered:
+            raise InputError("its forward does not pass its running statistics to batch_norm")
+        return y
+
+
+# Marks the calls to answer. Any other use of it gives NaN, which check_kept notices.
+_NO_VARIANCE = torch.tensor(float("nan"), device="cpu")
+
+
+@functools.cache
+def _disguise(origin: type) -> type:
+    hidden = {"running_var": _NO_VARIANCE, "num_batches_tracked": None, "track_running_stats": True}
+    return type(origin.__name__, (origin,), hidden)
+
+
+def wrapper_for(module: nn.Module, base: type[nn.Module]) -> Any:
+    """What keeps the behaviour that the class of `module` adds to `base`; None if it adds none."""
+    origin = type(module)
+    if "forward" in vars(module):
+        raise InputError("its forward was replaced on the instance")
+    if nn.utils.parametrize.is_parametrized(module):
+        raise InputError("it is parametrized")
+    for method in ("train", "__call__"):
+        if getattr(origin, method) is not getattr(base, method):
+            raise InputError(f"it overrides {method}()")
+    forward = origin.forward
+    if forward is base.forward:
+        return None
+    from_timm = forward.__module__.startswith("timm.") and forward.__qualname__ in _TIMM_FORWARDS
+    if from_timm and hasattr(module, "act") and hasattr(module, "drop"):
+        return DropAndActivate(origin)
+    if base is not nn.modules.batchnorm._BatchNorm:
+        raise InputError(f"it overrides the forward of {base.__name__}")
+    if len(inspect.signature(module.forward).parameters) != 1:
+        raise InputError("its forward takes more than one argument")
+    return OriginalForward(origin)
+
+
+def check_kept(original: Any, converted: Any) -> None:
+    """Try copies of both layers on a small input, and raise unless they agree in eval mode."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            before, after = (copy.deepcopy(m).cpu().double().eval() for m in (original, converted))
+            x = next(_accepted_inputs(before), None)
+            if x is None:
+                raise InputError("its forward runs on none of the trial inputs")
+            expected, found = before(x.clone()), after(x.clone())
+            after.train()(x.clone())
+        except InputError:
+            raise
+        except Exception as error:  # The subclass is the user's code and may raise anything.
+            raise InputError(f"its forward fails on our layer: {one_line(error)}") from error
+    try:
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    except AssertionError as error:
+        raise InputError("its forward gives other outputs on our layer") from error
+
+
+def _accepted_inputs(module: Any) -> Iterator[Tensor]:
+    for spatial in ((), (4,), (4, 4), (4, 4, 4)):
+        for shape in ((4, module.num_features, *spatial), (4, *spatial, module.num_features)):
+            x = torch.randn(shape, dtype=torch.float64)
+            try:
+                module(x.clone())
+            except Exception:
+                continue
+            yield x
