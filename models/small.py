@@ -40,10 +40,11 @@ def cnn(
     channels: int = 1,
     widths: Sequence[int] = (16, 32, 64),
     classes: int = 10,
+    grid: int = 1,
     after_activation: bool = False,
     **norm_options: Any,
 ) -> nn.Sequential:
-    """3x3 convolutions, each but the first with stride 2, then a mean over the image.
+    """3x3 convolutions, each but the first with stride 2, then pooling to `grid` x `grid`.
 
     Takes images from 8x8 up. With `after_activation` a norm can only fold into the next
     convolution, which must be unpadded for that, so only the first one pads, by 2.
@@ -55,5 +56,5 @@ def cnn(
         padding = (0 if index else 2) if after_activation else 1
         layers.append(nn.Conv2d(fan_in, width, 3, 2 if index else 1, padding, bias=bias))
         layers += _activate(make_norm(width), after_activation)
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], classes)
+    head = nn.AdaptiveAvgPool2d(grid), nn.Flatten(), nn.Linear(widths[-1] * grid**2, classes)
     return nn.Sequential(*layers, *head)

@@ -92,7 +92,7 @@ def recalibrate(
             tally.join_processes()
             if tally.reached and not tally.sums.any():
                 raise InputError(
-                    f"{name or 'the layer'} saw no finite batch with more than one value per channel"
+                    f"{name or 'the layer'} saw no finite batch with 2 or more values per channel"
                 )
         filled = [tally for tally in tallies.values() if tally.sums.any()]
         if not filled:
