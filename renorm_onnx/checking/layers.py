@@ -1,0 +1,160 @@
+"""Finding the first layer that differs.
+
+A difference between paired tensors is a fault unless the following layers undo it, as they do
+when a scale has merely moved to the other side of them. Layers that only damp it, such as a
+residual sum or a saturated Softmax, do not excuse it: other inputs would bring it out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from renorm_onnx.checking.flow import Flow
+from renorm_onnx.checking.pairing import UNRELATED, Pair, joined, pair_up
+from renorm_onnx.checking.result import LayerCheck
+from renorm_onnx.checking.subjects import Sample, Trace
+
+__all__ = ["compare_layers"]
+
+_UNDONE = 30  # An error that falls by this factor in one step was undone.
+_FEW_VALUES = 8  # So few can all be near zero by chance.
+_SUMS = {"Add", "Concat", "Sub", "Sum"}
+_SATURATING = {"Clip", "HardSigmoid", "LogSoftmax", "Relu", "Sigmoid", "Softmax", "Tanh"}
+_PASSIVE = {
+    *("AveragePool", "Cast", "Concat", "Dropout", "Flatten", "GlobalAveragePool", "Identity"),
+    *("MaxPool", "Pad", "ReduceMean", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
+}
+
+
+def compare_layers(
+    flow: Flow,
+    expected: Sequence[Trace],
+    actual: Sequence[Trace],
+    tolerance: float,
+    failed_outputs: Mapping[str, float],
+    owners: Mapping[str, str],
+) -> tuple[list[LayerCheck], LayerCheck | None]:
+    """Check the candidate's inner tensors, and name the first faulty layer if there is one.
+
+    `failed_outputs` has the errors of the outputs that differ. `owners` gives the PyTorch module
+    behind a tensor of the reference.
+    """
+    theirs, ours = joined(expected), joined(actual)
+    pairs = pair_up(theirs, ours)
+    for name in failed_outputs.keys() & flow.producer.keys():
+        known = pairs.get(name, Pair(name, 0.0, failed_outputs[name], 0))
+        pairs[name] = replace(known, error=failed_outputs[name])
+    following = _following(flow, pairs)
+    # An output that passed has been judged already, on all its values.
+    excused = _undone(flow, pairs, following) | (set(flow.outputs) - failed_outputs.keys())
+    if not failed_outputs:
+        excused.update(n for n, p in pairs.items() if p.size < _FEW_VALUES and p.error > tolerance)
+    kept = {name: pairs[name] for name in flow.producer if name in pairs and name not in excused}
+
+    def check(name: str, layer: str, sources: tuple[str, ...] = ()) -> LayerCheck:
+        node, pair = flow.producer[layer], kept[name]
+        label = node.name or layer
+        return LayerCheck(label, node.op_type, name, pair.reference, pair.error, tolerance, sources)
+
+    checks = [check(name, name) for name in kept]
+    first = next((n for n, p in kept.items() if p.error > tolerance or n in failed_outputs), None)
+    if first is None:
+        return checks, None
+
+    first = _onset(flow, first, kept, tolerance)
+    agreeing = {n for n, p in pairs.items() if p.error * 3 < min(kept[first].error, tolerance)}
+    suspects = [
+        name
+        for name in _upstream(flow, first, kept)[0]
+        if name in ours and agreeing.isdisjoint(following[name])
+    ]
+    active = [name for name in suspects if flow.producer[name].op_type not in _PASSIVE]
+    layer = (active or [first])[0]
+    sources = [name for name in flow.constants(flow.producer[layer]) if name in flow.stored][:1]
+    if owners and layer in ours:
+        sound = [theirs[pairs[name].reference] for name in agreeing]
+        sources += _modules(theirs, owners, sound, ours[layer].shape, kept[first].reference)
+    # Without a counterpart for each, a few layers can share the blame.
+    rest = [flow.producer[name].name or name for name in active[1:] if name != first]
+    sources += [f"or {name}" for name in rest] if len(rest) <= 4 else []
+    return checks, check(first, layer, tuple(sources))
+
+
+def _following(flow: Flow, pairs: Mapping[str, Pair]) -> dict[str, list[str]]:
+    """For each tensor, the nearest paired ones downstream. A few are enough."""
+    following: dict[str, list[str]] = {}
+    for name in reversed(flow.producer):
+        nearest = (n for c in flow.children[name] for n in ([c] if c in pairs else following[c]))
+        following[name] = list(dict.fromkeys(nearest))[:8]
+    return following
+
+
+def _undone(flow: Flow, pairs: Mapping[str, Pair], following: Mapping[str, list[str]]) -> set[str]:
+    """The paired tensors whose difference vanishes on every path to the outputs."""
+    undone: set[str] = set()
+
+    def undoes(pair: Pair, later: str) -> bool:
+        after, operator = pairs[later], flow.producer[later].op_type
+        if after.error * _UNDONE >= pair.error:
+            return later in undone
+        if pair.error > UNRELATED or later in undone:
+            return True
+        # A larger term dilutes an error without shrinking it.
+        return after.gap * 3 < pair.gap if operator in _SUMS else operator not in _SATURATING
+
+    outputs = set(flow.outputs)
+    for name in reversed(flow.producer):
+        later = following[name] if name in pairs and name not in outputs else []
+        if later and all(undoes(pairs[name], n) for n in later):
+            undone.add(name)
+    return undone
+
+
+def _upstream(flow: Flow, name: str, pairs: Mapping[str, Pair]) -> tuple[list[str], list[str]]:
+    """The unpaired tensors that lead to `name`, in order and with it, and the pairs before them."""
+    unpaired, paired, seen = [name], [], {name}
+    for tensor in unpaired:
+        for parent in flow.parents[tensor]:
+            if parent not in seen:
+                seen.add(parent)
+                (paired if parent in pairs else unpaired).append(parent)
+    members = set(unpaired)
+    return [tensor for tensor in flow.producer if tensor in members], paired
+
+
+def _onset(flow: Flow, name: str, pairs: Mapping[str, Pair], tolerance: float) -> str:
+    """Go back to where the error first appeared, if it grew past the tolerance by small steps."""
+    while parents := _upstream(flow, name, pairs)[1]:
+        worst = max(parents, key=lambda parent: pairs[parent].error)
+        if pairs[worst].error < max(pairs[name].error / 5, tolerance / 5):
+            break
+        name = worst
+    return name
+
+
+def _modules(
+    samples: Mapping[str, Sample],
+    owners: Mapping[str, str],
+    sound: list[Sample],
+    shape: tuple[int, ...],
+    last: str,
+) -> list[str]:
+    """The first module of this output shape that the export does not reproduce, and its norm."""
+    known = {sample.values.tobytes() for sample in sound}
+    names = list(samples)
+    for start, name in enumerate(names):
+        if name not in owners or samples[name].shape != shape:
+            continue
+        modules: list[str] = []
+        for later in names[start:]:
+            owner = owners.get(later)
+            if owner and owner not in modules:
+                if len(modules) == 2:
+                    return modules
+                modules.append(owner)
+            if samples[later].values.tobytes() in known:
+                break
+            if later in (last, names[-1]):
+                return modules
+    return []

@@ -1,0 +1,166 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import asdict, dataclass
+from decimal import ROUND_UP, Context
+from typing import Any
+
+from renorm_onnx.errors import InputError
+
+__all__ = ["LayerCheck", "OutputCheck", "UnverifiableError", "Verification"]
+
+
+class UnverifiableError(InputError):
+    """Generated inputs cannot tell whether the models agree. The message says why."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"{self.reason.rstrip('.')}. To verify it, pass real inputs with --inputs DATA.npz "
+            "(inputs= in Python), or their sizes with --shape"
+        )
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    """One output over all runs. `error` is relative to the output's scale.
+
+    `problem` names a difference that no tolerance excuses, such as NaN or another shape.
+    """
+
+    name: str
+    error: float
+    absolute_error: float
+    tolerance: float
+    problem: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None and self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class LayerCheck:
+    """An inner tensor of the candidate against its counterpart in the reference.
+
+    `name` and `operator` are those of the layer's node. `sources` lists the weights and PyTorch
+    modules that belong to the layer, and `reference` is the counterpart's name.
+    """
+
+    name: str
+    operator: str
+    tensor: str
+    reference: str
+    error: float
+    tolerance: float
+    sources: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        sources = f"; {', '.join(self.sources)}" if self.sources else ""
+        return f"{self.operator} '{self.name}' (compared at '{self.tensor}'{sources})"
+
+
+@dataclass(frozen=True, repr=False)
+class Verification:
+    """True if the candidate passed."""
+
+    reference: str
+    candidate: str
+    runs: tuple[str, ...]
+    outputs: tuple[OutputCheck, ...]
+    layers: tuple[LayerCheck, ...] = ()
+    first_layer: LayerCheck | None = None
+    problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        agree = all(output.passed for output in self.outputs)
+        return agree and not self.problems and self.first_layer is None
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def max_error(self) -> float:
+        """The largest relative error of any output."""
+        return max((output.error for output in self.outputs), default=math.inf)
+
+    @property
+    def passing_tolerance(self) -> float | None:
+        """The `rtol` at which this comparison would pass, if there is one."""
+        if self.problems or any(output.problem for output in self.outputs):
+            return None
+        inner = (layer.error for layer in self.layers if layer.error > layer.tolerance)
+        error = max(self.max_error, *inner, 0.0)
+        rounded = Context(prec=2, rounding=ROUND_UP).create_decimal(error)
+        return float(rounded) if math.isfinite(error) else None
+
+    @property
+    def summary(self) -> str:
+        scope = f"{_counted(len(self.outputs), 'output')} and {_counted(len(self.layers), 'layer')}"
+        if self.passed:
+            return (
+                f"verified: {scope} match in {_counted(len(self.runs), 'run')}; "
+                f"largest output error {self.max_error:.1e}"
+            )
+        return f"mismatch: {self.candidate} differs from {self.reference}"
+
+    @property
+    def findings(self) -> list[str]:
+        """What there is to say besides the summary and the outputs' errors, a line each."""
+        lines = list(self.problems)
+        if layer := self.first_layer:
+            lines.append(f"first layer that differs: {layer}, error {layer.error:.1e}")
+            if all(output.passed for output in self.outputs):
+                lines.append("later layers damp the difference on these inputs; others may show it")
+        if not self.passed and (tolerance := self.passing_tolerance) is not None:
+            lines.append(f"would pass at tolerance {tolerance:.1e} (--rtol)")
+        return lines + [f"note: {note}" for note in self.notes]
+
+    def __repr__(self) -> str:
+        rows = [
+            f"  {o.name}: {o.problem or f'error {o.error:.1e}, tolerance {o.tolerance:.1e}'}"
+            for o in self.outputs
+        ]
+        return "\n".join([self.summary, *rows, *self.findings])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for strict JSON: an error that is not finite is None."""
+        return {
+            "passed": self.passed,
+            "reference": self.reference,
+            "candidate": self.candidate,
+            "runs": list(self.runs),
+            "outputs": [{**_plain(output), "passed": output.passed} for output in self.outputs],
+            "first_layer": _plain(self.first_layer) if self.first_layer else None,
+            "passing_tolerance": self.passing_tolerance,
+            "layers_compared": len(self.layers),
+            "problems": list(self.problems),
+            "notes": list(self.notes),
+        }
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the error by layer into an image file. Needs the `plot` extra."""
+        from renorm_onnx.checking.plot import draw
+
+        draw(self, path)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _plain(check: OutputCheck | LayerCheck) -> dict[str, Any]:
+    def strict(value: Any) -> Any:
+        if isinstance(value, float) and not math.isfinite(value):
+            return None
+        return list(value) if isinstance(value, tuple) else value
+
+    return {key: strict(value) for key, value in asdict(check).items()}
