@@ -49,6 +49,7 @@ class Storage(ABC):
 
     def __init__(self, data_type: int, shape: Sequence[int]) -> None:
         self.data_type = data_type
+        self.dtype = numpy_type(data_type)
         self.shape = tuple(shape)
         self.nbytes = byte_size(data_type, self.shape)
 

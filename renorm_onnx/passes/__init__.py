@@ -1,0 +1,1 @@
+"""The fold: recognize norms, carry them across operators, absorb them in linear layers."""

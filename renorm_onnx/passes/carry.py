@@ -1,0 +1,281 @@
+"""Operators with one data input that commute with a map: op(A(x)) = B(op(x)).
+
+A rule gets the map on one side and returns the map on the other, or raises `Blocked`.
+To support another operator, add a rule here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from renorm_onnx.graph.elements import Node
+from renorm_onnx.graph.shapes import Shape
+from renorm_onnx.graph.storage import Array
+from renorm_onnx.passes.affine import Affine, Blocked
+from renorm_onnx.passes.chains import ARITHMETIC
+from renorm_onnx.passes.context import Context
+from renorm_onnx.passes.reshaping import reshaped
+
+__all__ = ["RULES", "SUMMING", "Crossing"]
+
+# These compute on rescaled activations; the other operators only move or select them.
+SUMMING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Cast"}
+
+
+@dataclass
+class Crossing:
+    """`affine` is on the input of `node` if `forward`, else on its output."""
+
+    context: Context
+    node: Node
+    affine: Affine
+    forward: bool
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.context.shape(self.node.inputs[0])
+
+    def from_end(self, axes: Iterable[int]) -> list[int]:
+        """Axes of the input, as negative numbers."""
+        return [axis if axis < 0 else axis - len(self.input_shape) for axis in axes]
+
+    def need_uniform(self, axes: Iterable[int]) -> None:
+        mixed = set(axes)
+        if mixed.intersection(self.affine.axes):
+            self.affine = self.affine.compacted()
+        if mixed.intersection(self.affine.axes):
+            raise Blocked(f"{self.node} mixes the values along the norm's axis")
+
+    def need_no_shift(self, because: str) -> None:
+        if self.affine.has_shift:
+            raise Blocked(f"{self.node} {because}", by_shift=True)
+
+    def need_order_kept(self) -> None:
+        if self.affine.scale.min() < 0:
+            raise Blocked(f"{self.node} does not commute with a negative scale")
+
+
+Rule = Callable[[Crossing], Affine]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*op_types: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register
+
+
+@rule("Identity", "Cast", "CastLike")
+def cast(c: Crossing) -> Affine:
+    if not (c.context.changes_nothing(c.node) or _is_half_of_round_trip(c.context, c.node)):
+        raise Blocked(f"{c.node} changes the type")
+    return c.affine
+
+
+def _is_half_of_round_trip(context: Context, node: Node) -> bool:
+    """Mixed precision widens a tensor just for the norm, then narrows it again."""
+    source, target = (context.shapes.dtype(v) for v in (node.inputs[0], node.outputs[0]))
+    if source is None or target is None or not all("float" in t.name for t in (source, target)):
+        return False
+    widens = source.itemsize < target.itemsize
+    current: Node | None = node
+    for _ in range(8):
+        if current is None or not current.outputs:
+            break
+        if widens:
+            current = current.outputs[0].sole_reader
+        else:
+            data = [v for v in current.inputs if not context.constants.is_static(v)]
+            current = data[0].producer if len(data) == 1 and data[0].sole_reader else None
+        if current is not None and current.kind == "Cast":
+            far_end = current.outputs[0] if widens else current.inputs[0]
+            same = context.shapes.dtype(far_end) == (source if widens else target)
+            return same and source.itemsize != target.itemsize
+        if current is not None and current.op not in {
+            *ARITHMETIC,
+            "BatchNormalization",
+            "BatchRenorm",
+        }:
+            break
+    return False
+
+
+@rule("Dropout")
+def dropout(c: Crossing) -> Affine:
+    if c.context.argument(c.node, 2):
+        raise Blocked(f"{c.node} is in training mode; export the model in eval mode")
+    return c.affine
+
+
+@rule("Neg")
+def negate(c: Crossing) -> Affine:
+    return c.affine.with_shift(-c.affine.shift)
+
+
+@rule("Relu", "LeakyRelu", "PRelu")
+def rectify(c: Crossing) -> Affine:
+    if c.affine.scale.min() < 0 or c.affine.has_shift:
+        raise Blocked(f"{c.node} is not linear", by_shift=c.affine.scale.min() >= 0)
+    return c.affine
+
+
+@rule("Transpose")
+def transpose(c: Crossing) -> Affine:
+    order = c.node.attribute("perm") or range(len(c.input_shape))[::-1]
+    axes = list(order) if c.forward else np.argsort(order).tolist()
+    return c.affine.ranked(len(axes)).rearranged(lambda values: values.transpose(axes))
+
+
+@rule("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def reshape(c: Crossing) -> Affine:
+    if not c.affine.axes:
+        return c.affine.ranked(0)
+    shapes = c.input_shape, c.context.shape(c.node.outputs[0])
+    result = reshaped(c.affine, *(shapes if c.forward else shapes[::-1]))
+    if result is None:
+        raise Blocked(f"{c.node} merges the norm's axis with one of unknown size")
+    return result
+
+
+@rule("DepthToSpace", "SpaceToDepth")
+def rearrange_blocks(c: Crossing) -> Affine:
+    c.need_uniform([-2, -1])
+    c.need_uniform([-4])
+    if not c.affine.axes:
+        return c.affine
+    copies = c.node.attribute("blocksize") ** 2
+    block_axis = 1 if c.node.attribute("mode") == b"CRD" else 0
+    if c.forward == (c.node.op == "SpaceToDepth"):  # Towards the side with more channels.
+        return c.affine.rearranged(
+            lambda v: np.stack([v.ravel()] * copies, block_axis).reshape(-1, 1, 1)
+        )
+    blocks = c.affine.rearranged(lambda v: v.reshape((-1, copies) if block_axis else (copies, -1)))
+    c.affine = blocks
+    c.need_uniform([block_axis - 2])
+    return c.affine.rearranged(lambda values: values.reshape(-1, 1, 1))
+
+
+def _pooled_axes(c: Crossing) -> range:
+    return range(-len(c.node.attribute("kernel_shape") or c.input_shape[2:]), 0)
+
+
+@rule("MaxPool", "GlobalMaxPool")
+def max_pool(c: Crossing) -> Affine:
+    c.need_uniform(_pooled_axes(c))
+    c.need_order_kept()
+    if any(indices.outputs or indices.is_output for indices in c.node.outputs[1:]):
+        raise Blocked(f"{c.node} returns indices, which rounding could move")
+    return c.affine
+
+
+@rule("AveragePool", "GlobalAveragePool")
+def average_pool(c: Crossing) -> Affine:
+    c.need_uniform(_pooled_axes(c))
+    get = c.node.attribute
+    padded = any(get("pads", ())) or get("auto_pad", b"").startswith(b"SAME") or get("ceil_mode")
+    # A dilated window can miss the image altogether.
+    if padded and (get("count_include_pad") or max(get("dilations", [1])) > 1):
+        c.need_no_shift("counts padding in its mean")
+    return c.affine
+
+
+@rule("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin")
+def reduce(c: Crossing) -> Affine:
+    rank = len(c.input_shape)
+    given = c.context.integers(c.node, "axes", 1)
+    if not given and c.node.attribute("noop_with_empty_axes"):
+        return c.affine
+    axes = tuple(set(c.from_end(given or range(rank))))
+    drops_axes = not c.node.attribute("keepdims", 1)
+    if drops_axes and not c.forward:
+        c.affine = c.affine.ranked(rank - len(axes)).rearranged(lambda v: np.expand_dims(v, axes))
+    c.need_uniform(axes)
+    if c.node.op in ("ReduceMax", "ReduceMin"):
+        c.need_order_kept()
+    if c.node.op == "ReduceSum" and c.affine.has_shift:
+        count = math.prod(c.context.size(c.node.inputs[0], axis) for axis in axes)
+        c.affine = c.affine.with_shift(
+            c.affine.shift * count if c.forward else c.affine.shift / count
+        )
+    if drops_axes and c.forward:
+        return c.affine.ranked(rank).rearranged(lambda values: values.squeeze(axes))
+    return c.affine
+
+
+@rule("Pad")
+def pad(c: Crossing) -> Affine:
+    pads = c.context.integers(c.node, "pads", 1) or []
+    axes = c.context.integers(c.node, "axes", 3) or range(-(len(pads) // 2), 0)
+    sides = zip(c.from_end(axes), pads, pads[len(pads) // 2 :], strict=False)
+    c.need_uniform(axis for axis, begin, end in sides if begin or end)
+    if c.node.attribute("mode", b"constant") == b"constant" and max(pads, default=0) > 0:
+        if c.node.attribute("value") or np.any(c.context.argument(c.node, 2)):
+            raise Blocked(f"{c.node} pads with a constant other than zero")
+        c.need_no_shift("pads with zeros, which would miss the shift")
+    return c.affine
+
+
+@rule("Resize", "Upsample")
+def resize(c: Crossing) -> Affine:
+    if c.node.attribute("coordinate_transformation_mode", b"").startswith(b"tf_"):
+        raise Blocked(f"{c.node} may sample outside the image")
+    before, after = c.input_shape, c.context.shape(c.node.outputs[0])
+    scales = c.context.argument(c.node, 2 if len(c.node.inputs) > 2 else 1)
+    factors = c.node.attribute("scales", []) if scales is None else scales.tolist()
+    if factors:
+        axes = c.from_end(c.node.attribute("axes") or range(len(before)))
+        c.need_uniform(axis for axis, factor in zip(axes, factors, strict=False) if factor != 1)
+    else:
+        c.need_uniform(a for a in c.affine.axes if before[a] is None or before[a] != after[a])
+    return c.affine
+
+
+@rule("Gather")
+def gather(c: Crossing) -> Affine:
+    (axis,) = c.from_end([c.node.attribute("axis", 0)])
+    index_rank, rank = len(c.context.shape(c.node.inputs[1])), len(c.input_shape)
+    old, new = (1, index_rank) if c.forward else (index_rank, 1)
+    c.need_uniform(range(axis + 1 - old, axis + 1))
+    affine = c.affine.ranked(rank - 1 + old)
+    sizes, start = affine.scale.shape, rank + axis
+    return affine.rearranged(lambda v: v.reshape(sizes[:start] + (1,) * new + sizes[start + old :]))
+
+
+@rule("Slice")
+def take_slice(c: Crossing) -> Affine:
+    count = c.context.shape(c.node.inputs[1])[0] if len(c.node.inputs) > 1 else None
+    given = c.context.integers(c.node, "axes", 3)
+    if given is None and not isinstance(count, int):
+        count = len(c.context.integers(c.node, "starts", 1) or ())
+    axes = c.from_end(range(count) if given is None and isinstance(count, int) else given or ())
+    affine = c.affine
+    for position, axis in enumerate(axes):
+        if axis in affine.axes:
+            affine = _slice_axis(c, affine, position, axis)
+    return affine
+
+
+def _slice_axis(c: Crossing, affine: Affine, position: int, axis: int) -> Affine:
+    start, end, step = (
+        values[position] if (values := c.context.integers(c.node, name, index)) else 1
+        for name, index in (("starts", 1), ("ends", 2), ("steps", 4))
+    )
+    size = c.context.size(c.node.inputs[0], axis)
+    if step < 1 or not range(size)[start:end:step]:
+        raise Blocked(f"{c.node} reverses the norm's axis or takes nothing from it")
+    part = (..., slice(start, end, step), *[slice(None)] * (-axis - 1))
+    if c.forward:
+        return affine.rearranged(lambda values: values[part])
+
+    def embedded(values: Array, elsewhere: float) -> Array:
+        whole = np.full((*values.shape[:axis], size, *values.shape[axis:][1:]), elsewhere)
+        whole[part] = values
+        return whole
+
+    return Affine(embedded(affine.scale, 1.0), embedded(affine.shift, 0.0))

@@ -1,0 +1,67 @@
+"""The fold of a whole model, from Model to Model."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+
+from renorm_onnx.graph.functions import Functions
+from renorm_onnx.graph.model import Model
+from renorm_onnx.graph.view import View
+from renorm_onnx.graph.walk import all_nodes, opset_of
+from renorm_onnx.graph.write_back import write_back
+from renorm_onnx.op.definition import DOMAIN
+from renorm_onnx.op.function import attach_functions
+from renorm_onnx.passes.context import Context
+from renorm_onnx.passes.engine import Engine
+from renorm_onnx.passes.report import Report
+
+__all__ = ["fold_model"]
+
+_OPSET_FOR_BARE_MODELS = 17
+
+
+def fold_model(model: Model) -> tuple[Model, Report]:
+    """Fold `model`, which is not changed. If there is nothing to do, it is the result."""
+    functions = Functions(model)
+    if not functions.inlinable:
+        result, report, _ = _fold_graphs(model)
+        return result, report
+    # A trial with every function inlined shows which of them the fold has to change.
+    _, report, context = _fold_graphs(functions.inline(functions.inlinable, traced=True))
+    if not context.view.edited:
+        return model, report
+    needed = functions.origins(
+        node.proto for node in (*context.view.edited, *context.constants.evaluated)
+    )
+    return _fold_graphs(functions.inline(needed) if needed else model)[0], report
+
+
+def _fold_graphs(model: Model) -> tuple[Model, Report, Context]:
+    context = Context(View(model))
+    with np.errstate(all="ignore"):  # The guards test for what is not finite.
+        report = Engine(context).run()
+    if not context.view.edited:
+        return model, report, context
+    result = write_back(context.view, context.constants.is_pure)
+    _settle_our_domain(result.proto)
+    return result, report, context
+
+
+def _settle_our_domain(proto: onnx.ModelProto) -> None:
+    """Keep the functions of our operators that are still called, and no trace of the others."""
+    if all(entry.domain != DOMAIN for entry in proto.opset_import):
+        return
+    if not opset_of(proto):
+        proto.opset_import.add(domain="", version=_OPSET_FOR_BARE_MODELS)
+    called = {node.op_type for node in all_nodes(proto) if node.domain == DOMAIN}
+    for index in reversed(range(len(proto.functions))):
+        function = proto.functions[index]
+        if function.domain == DOMAIN and function.name not in called:
+            del proto.functions[index]
+    if called:
+        attach_functions(proto)
+        return
+    for index in reversed(range(len(proto.opset_import))):
+        if proto.opset_import[index].domain == DOMAIN:
+            del proto.opset_import[index]

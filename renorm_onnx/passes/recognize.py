@@ -1,0 +1,143 @@
+"""Finding the norms in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import numpy as np
+
+from renorm_onnx.errors import InputError
+from renorm_onnx.graph.elements import Node
+from renorm_onnx.graph.storage import Array
+from renorm_onnx.op.definition import DOMAIN, INFERENCE, INPUTS, TRAINING
+from renorm_onnx.passes.affine import Affine, Blocked
+from renorm_onnx.passes.chains import ARITHMETIC, find_chain
+from renorm_onnx.passes.context import Context
+from renorm_onnx.passes.guards import LIMITS
+from renorm_onnx.passes.norm import Norm, Signal
+
+__all__ = ["FIRST_OPSET", "find_norms"]
+
+FIRST_OPSET = 7  # Before it, broadcasting had other rules.
+
+_NORM_NODES = {"BatchNormalization", f"{DOMAIN}::{INFERENCE}", f"{DOMAIN}::{TRAINING}"}
+
+
+def find_norms(context: Context, biases: Container[Node]) -> list[Norm]:
+    """Every norm, in graph order. `biases` are Add nodes that belong to a layer."""
+    norms = []
+    taken: set[Node] = set()
+    for node in context.view.nodes:
+        if node.kind in _NORM_NODES and node.inputs and node.outputs:
+            norms.append(_norm_node(context, node))
+        elif node.kind in ARITHMETIC and node not in taken and node not in biases:
+            chain = find_chain(context, node, taken) if context.view.opset >= FIRST_OPSET else None
+            if chain is not None:
+                norms.append(chain)
+                taken.update(chain.nodes)
+    return norms
+
+
+def _norm_node(context: Context, node: Node) -> Norm:
+    norm = Norm([node], node.op, np.dtype(np.float32))
+    try:
+        _check_frozen(context, node)
+        _read(context, node, norm)
+    except Blocked as blocked:
+        norm.obstacle = str(blocked)
+    return norm
+
+
+def _check_frozen(context: Context, node: Node) -> None:
+    if node.op == TRAINING:
+        raise Blocked("it adapts its statistics as it runs; pass them as `statistics` to freeze it")
+    if node.op == INFERENCE:
+        return
+    opset = context.view.opset
+    if opset < FIRST_OPSET:
+        raise Blocked(f"the model's opset is {opset}, and folding starts at {FIRST_OPSET}")
+    if node.attribute("training_mode") or any(value.name for value in node.outputs[1:]):
+        raise Blocked("it is in training mode; export the model in eval mode")
+    if opset < 9 and node.attribute("spatial") == 0:
+        raise Blocked("it has statistics per position (spatial=0), not per channel")
+
+
+def _malformed(context: Context, node: Node, fault: str) -> Exception:
+    if node.op != INFERENCE:
+        return Blocked(f"it is malformed: {fault}")
+    return InputError(
+        f"{context.view.source.label}: malformed {node.op} node {node.label!r}: {fault}"
+    )
+
+
+def _parameters(context: Context, node: Node) -> list[Array]:
+    if len(node.inputs) != len(INPUTS):
+        raise _malformed(context, node, f"it has {len(node.inputs)} inputs")
+    arrays = []
+    for name, value in zip(("scale", "bias", "mean", "spread"), node.inputs[1:], strict=True):
+        array = context.constants.array(value)
+        if array is None:
+            raise Blocked(
+                f"its {name}, {value.name!r}, is not a constant: a caller or the model sets it"
+            )
+        arrays.append(array)
+    shapes = [list(array.shape) for array in arrays]
+    if any(len(shape) != 1 or shape != shapes[0] or not shape[0] for shape in shapes):
+        raise _malformed(context, node, f"its parameters must be equal vectors, not {shapes}")
+    if any(array.dtype.name not in LIMITS for array in arrays):
+        raise _malformed(context, node, "its parameters must have a float type")
+    return arrays
+
+
+def _read(context: Context, node: Node, norm: Norm) -> None:
+    arrays = _parameters(context, node)
+    channels = arrays[0].size
+    shape, dtype = context.shapes.outline(node.inputs[0])
+    norm.dtype = arrays[0].dtype if dtype is None else dtype
+    if node.op == INFERENCE and any(array.dtype != norm.dtype for array in arrays):
+        raise _malformed(
+            context, node, f"its input is {norm.dtype}, but not all its parameters are"
+        )
+    if norm.dtype.name not in LIMITS:
+        raise _malformed(context, node, f"its input is {norm.dtype}")
+    if shape is not None and (
+        len(shape) < 2 or (isinstance(shape[1], int) and shape[1] != channels)
+    ):
+        raise _malformed(
+            context, node, f"it has {channels} channels, but its input is {list(shape)}"
+        )
+    column = (channels,) + (1,) * (len(shape) - 2 if shape else 0)
+    parameters = np.array(arrays, np.float64).reshape(4, *column)
+    gamma, beta, mean, spread = parameters
+    sigma = (
+        spread if node.op == INFERENCE else np.sqrt(spread + node.attribute("epsilon", _EPSILON))
+    )
+    norm.warnings = _suspicions(gamma, mean, spread, is_variance=node.op != INFERENCE)
+    if not (np.isfinite(parameters).all() and sigma.min() > 0):
+        raise Blocked("its parameters are not finite, or its sigma is not positive")
+    scale = gamma / sigma
+    norm.steps, norm.centring = [Affine(np.ones(column), -mean), Affine(scale, beta)], 1
+    norm.signal = Signal(Affine(scale, beta - mean * scale), mean, sigma)
+    if shape is None:
+        raise Blocked("the rank of its input is unknown")
+    context.shapes.copy_outline(node.inputs[0], node.outputs[0])
+
+
+_EPSILON = float(np.float32(1e-5))
+
+
+def _suspicions(gamma: Array, mean: Array, spread: Array, *, is_variance: bool) -> list[str]:
+    noun = "variance" if is_variance else "sigma"
+    found = []
+    if not np.count_nonzero(mean) and (spread == 1).all():
+        found.append(f"every mean is 0 and every {noun} is 1: the statistics were never trained")
+    counts = {
+        "a parameter that is not finite": ~np.isfinite(gamma + mean + spread),
+        f"a negative {noun}": spread < 0,
+        f"a {noun} of zero": spread == 0,
+        "a gamma of zero": gamma == 0,
+    }
+    for what, mask in counts.items():
+        if count := np.count_nonzero(mask):
+            found.append(f"{count} of {gamma.size} channels have {what}")
+    return found
