@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from renorm_onnx.checking.layers import compare_layers
-from renorm_onnx.checking.measure import TOLERANCES, arrays_in, check_output, has_nan
+from renorm_onnx.checking.measure import arrays_in, check_output, has_nan
 from renorm_onnx.checking.pairing import choose_taps
 from renorm_onnx.checking.result import LayerCheck, OutputCheck, UnverifiableError, Verification
 from renorm_onnx.checking.subjects import OnnxSubject, Run, Subject, Trace
 from renorm_onnx.checking.ties import settle_ties
+from renorm_onnx.checking.tolerance import Tolerances
 from renorm_onnx.checking.trials import Trial, feed_bytes, tamed
 from renorm_onnx.errors import RunError
 from renorm_onnx.runtime.session import CPU
@@ -23,8 +24,6 @@ __all__ = ["Comparison"]
 _T = TypeVar("_T")
 # A runtime holds every sampled tensor until the run ends. Each is about as large as the input.
 _TAP_BYTES = 1 << 30
-# ONNX stores attributes such as LeakyRelu's slope in float32, also in a float64 model.
-_EXPORTED_FLOAT64 = 1e-6
 
 
 @dataclass
@@ -32,23 +31,20 @@ class Comparison:
     reference: Subject
     candidate: OnnxSubject
     trials: list[Trial]
-    rtol: float | None
+    tolerances: Tolerances
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._onnx = self.reference if isinstance(self.reference, OnnxSubject) else None
         self._generated = all(trial.made_up for trial in self.trials)
-        self._ours = self.candidate.flow.precision()
-        self._theirs = self._onnx.flow.precision() if self._onnx else {}
         self._taps = choose_taps(self.candidate.flow, self._onnx.flow if self._onnx else None)
 
     def run(self) -> Verification:
         # Sampling inner tensors changes what other runtimes fuse, and where half types round.
         plain = (self.candidate.runtime, self.candidate.provider) == ("onnxruntime", CPU)
-        exact = self._precision() in ("float32", "float64")
         size = max(feed_bytes(trial.feed) for trial in self.trials) * max(map(len, self._taps))
-        together = plain and exact and size <= _TAP_BYTES
+        together = plain and not self.tolerances.is_half and size <= _TAP_BYTES
         ours, theirs = self._taps if together else (None, None)
 
         expected, tapped = self._observe_reference(theirs)
@@ -71,19 +67,6 @@ class Comparison:
             tuple(self.problems),
             tuple(dict.fromkeys(self.notes)),
         )
-
-    def _precision(self, output: str | None = None) -> str:
-        """The coarsest float type on the way to an output, or to any."""
-        types = set(self.reference.float_types)
-        for by_output in (self._ours, self._theirs):
-            types.update(t for name, t in by_output.items() if output in (None, name))
-        return next((name for name in TOLERANCES if name in types), "float32")
-
-    def _tolerance(self, output: str | None = None) -> float:
-        if self.rtol is not None:
-            return self.rtol
-        default = TOLERANCES[self._precision(output)]
-        return default if self._onnx else max(default, _EXPORTED_FLOAT64)
 
     def _observe(
         self, subject: Subject, taps: Collection[str] | None, job: Callable[[Run], _T], slow: bool
@@ -165,7 +148,11 @@ class Comparison:
             if failures:
                 raise _TrialError(failures[0])
 
-        slow = not self._onnx and self._precision() != "float32" and self.candidate.provider == CPU
+        slow = (
+            not self._onnx
+            and self.tolerances.precision() != "float32"
+            and self.candidate.provider == CPU
+        )
         try:
             return traces, self._observe(self.candidate, taps, job, slow)[1]
         except _TrialError as error:
@@ -202,7 +189,9 @@ class Comparison:
 
         def check(name: str, results: list[dict[str, Any]]) -> OutputCheck:
             want, got = ([outputs[name] for outputs in side] for side in (wanted, results))
-            return check_output(name, want, got, self._tolerance(name), self._precision(name))
+            return check_output(
+                name, want, got, self.tolerances.of(name), self.tolerances.rounding(name)
+            )
 
         checks = [check(name, given) for name in names]
         if failed := [c.name for c in checks if not c.passed]:
@@ -226,7 +215,7 @@ class Comparison:
         candidate = self.candidate.on_cpu()
         feeds = [trial.feed for trial in self.trials]
         try:
-            return settle_ties(candidate, failed, feeds, wanted, given, self._tolerance())
+            return settle_ties(candidate, failed, feeds, wanted, given, self.tolerances.of())
         except RunError:
             return None  # The difference stands.
 
@@ -243,7 +232,8 @@ class Comparison:
         for name in flow.random() if not self._onnx else ():
             for trace in actual:
                 trace.inner.pop(name, None)
-        return compare_layers(flow, expected, actual, self._tolerance(), failed, owners)
+        tolerance = self.tolerances.of() if failed else self.tolerances.of_layers()
+        return compare_layers(flow, expected, actual, tolerance, failed, owners)
 
     def _sample_layers(self, failed: bool) -> tuple[list[Trace], list[Trace]]:
         """Run again for the inner tensors alone, in as many passes as memory asks for."""

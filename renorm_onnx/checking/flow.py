@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
@@ -23,6 +24,7 @@ _RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
+_LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _COARSEST_FIRST = {
     TensorProto.BFLOAT16: "bfloat16",
     TensorProto.FLOAT16: "float16",
@@ -76,6 +78,7 @@ class Flow:
         nodes = self.producer.items()
         return self.downstream(n for n, node in nodes if any(map(is_random, self._inside(node))))
 
+    @cached_property
     def precision(self) -> dict[str, str]:
         """For each output that floats lead to, the coarsest float type on the way."""
         typed = defaultdict(set)
@@ -87,7 +90,7 @@ class Flow:
             for read in node.input:
                 if read in self.inputs:
                     typed[input_types[read]].add(name)
-                elif read in stored_types and node.op_type in ("Conv", "Gather", "Gemm", "MatMul"):
+                elif read in stored_types and node.op_type in (*_LINEAR, "Gather"):
                     typed[stored_types[read]].add(name)
             if node.op_type == "Cast":
                 typed[next((a.i for a in node.attribute if a.name == "to"), 0)].add(name)
@@ -97,6 +100,15 @@ class Flow:
                 for name in self.downstream(typed[element_type]).intersection(self.outputs):
                     precision.setdefault(name, type_name)
         return precision
+
+    @cached_property
+    def depth(self) -> int:
+        """The most linear layers on any path."""
+        depths: dict[str, int] = {}
+        for name, node in self.producer.items():
+            own = sum(inner.op_type in _LINEAR for inner in self._inside(node))
+            depths[name] = own + max((depths[parent] for parent in self.parents[name]), default=0)
+        return max(depths.values(), default=0)
 
     def _inside(self, node: NodeProto) -> list[NodeProto]:
         """`node`, and the nodes of its subgraphs and of the functions that it calls."""

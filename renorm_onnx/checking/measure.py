@@ -13,12 +13,10 @@ from numpy.typing import NDArray
 from renorm_onnx.checking.result import OutputCheck
 from renorm_onnx.runtime.signature import is_float
 
-__all__ = ["TOLERANCES", "Array", "arrays_in", "check_output", "has_nan", "widened"]
+__all__ = ["Array", "arrays_in", "check_output", "has_nan", "widened"]
 
 Array = NDArray[Any]
 _Pair = tuple[Array, Array]
-
-TOLERANCES = {"bfloat16": 2e-1, "float16": 5e-2, "float32": 1e-4, "float64": 1e-9}
 
 _OWN_SCALE_SIZE = 16  # Fewer values can all be near zero by chance.
 _QUIET_ALLOWANCE = 10  # A quiet channel's own scale is an estimate, so it gets this much more.
@@ -49,9 +47,9 @@ def has_nan(value: Any) -> bool:
 
 
 def check_output(
-    name: str, expected: Sequence[Any], actual: Sequence[Any], tolerance: float, precision: str
+    name: str, expected: Sequence[Any], actual: Sequence[Any], tolerance: float, rounding: float
 ) -> OutputCheck:
-    """Compare an output's values, one for each run. `precision` names its float type."""
+    """Compare an output's values, one for each run."""
 
     def refuse(problem: str) -> OutputCheck:
         return OutputCheck(name, math.inf, math.inf, tolerance, problem)
@@ -82,7 +80,7 @@ def check_output(
         ]
         error = max(gap / scale for gap, scale in zip(gaps, scales, strict=True))
         # Functions such as erf round at the scale of 1, however small their result.
-        ignored = TOLERANCES[precision] / 30 * min(pooled, 8.0)
+        ignored = rounding * min(pooled, 8.0)
         if max(gaps) > ignored:
             error = max(error, *(_quiet_error(floats, axis, ignored) for axis in (1, -1)))
     return OutputCheck(name, error, max(gaps), tolerance)

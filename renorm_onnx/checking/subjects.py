@@ -52,7 +52,6 @@ Run = Callable[[Feed], Trace]
 
 class Subject(Protocol):
     label: str
-    float_types: set[str]  # Types that it computes in, beyond what its graph shows.
     owners: dict[str, str]  # The PyTorch module with weights that made each inner tensor.
 
     def running(self, taps: Collection[str] | None) -> AbstractContextManager[Run]:
@@ -65,8 +64,9 @@ class OnnxSubject:
         self.label = model.label
         self.flow = Flow(model)
         self.inputs = inputs_of(model)
-        self.float_types: set[str] = set()
         self.owners: dict[str, str] = {}
+        if (runtime, provider) == ("onnxruntime", CPU) and _has_foreign_types(model.proto.graph):
+            self.runtime = "reference"
 
     def on_cpu(self) -> OnnxSubject:
         """The same model where loading an edited copy is quick."""
@@ -106,6 +106,12 @@ class OnnxSubject:
             _seed(proto)
             model = model.with_proto(proto)
         return open_runner(model, runtime=self.runtime, provider=self.provider, optimize=False)
+
+
+def _has_foreign_types(graph: onnx.GraphProto) -> bool:
+    """Whether inputs or outputs have a type that onnxruntime cannot exchange with NumPy."""
+    types = (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
+    return any(element_type >= onnx.TensorProto.BFLOAT16 for element_type in types)
 
 
 def _seed(proto: onnx.ModelProto) -> None:

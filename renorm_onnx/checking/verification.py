@@ -10,6 +10,7 @@ from typing import Any
 from renorm_onnx.checking.comparison import Comparison
 from renorm_onnx.checking.result import UnverifiableError, Verification
 from renorm_onnx.checking.subjects import OnnxSubject, Subject
+from renorm_onnx.checking.tolerance import Tolerances
 from renorm_onnx.checking.trials import common_signature, generated_trials, given_trials
 from renorm_onnx.errors import InputError
 from renorm_onnx.graph.loading import Source, load
@@ -62,11 +63,13 @@ def verify(
 
         theirs = module = ModuleSubject(reference, ours.model, inputs, kwargs)
         signature, feed = ours.model, module.feed
+        tolerances = Tolerances(rtol, (ours.flow,), module.float_types)
     else:
         theirs = onnx = OnnxSubject(load(reference), runtime.replace("iree", "onnxruntime"))
         if problem := _input_problem(onnx, ours):
             return Verification(theirs.label, ours.label, (), (), problems=(problem,))
         signature, notes = common_signature(onnx.model, ours.model)
+        tolerances = Tolerances(rtol, (ours.flow, onnx.flow), None)
         if kwargs:
             raise InputError("kwargs are for a PyTorch module; give an ONNX model's inputs by name")
         feed = None if inputs is None else read_inputs(signature, inputs)
@@ -87,7 +90,7 @@ def verify(
             if shapes:
                 raise
             raise UnverifiableError(str(error)) from error
-    return Comparison(theirs, ours, trials, rtol, notes).run()
+    return Comparison(theirs, ours, trials, tolerances, notes).run()
 
 
 def _input_problem(reference: OnnxSubject, candidate: OnnxSubject) -> str | None:

@@ -17,7 +17,7 @@ from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.walk import all_nodes
 from renorm_onnx.runtime.signature import Input, inputs_of, is_float
 
-__all__ = ["Feed", "Shapes", "as_array", "generate_inputs", "read_inputs"]
+__all__ = ["Feed", "Shapes", "as_array", "generate_inputs", "read_arrays", "read_inputs"]
 
 Feed = dict[str, Any]
 # Keys: an input's name or position, with its shape, or a symbolic dimension, with its size.
@@ -74,22 +74,28 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
 
 
-def _read_arrays(path: Path, required: list[str]) -> Any:
+def read_arrays(path: Path) -> dict[str, NDArray[Any]] | NDArray[Any]:
+    """The arrays of an .npz file by name, or the one array of an .npy file."""
     try:
         with path.open("rb") as file:
             if not file.read(6).startswith((b"PK", b"\x93NUMPY")):
                 raise InputError(f"{path}: it is not an .npz file; numpy.savez writes those")
             file.seek(0)
             content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return content
-            arrays = dict(content)
+            return content if isinstance(content, np.ndarray) else dict(content)
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror or error}") from error
     except Exception as error:  # zipfile, zlib and NumPy share no narrower base class.
         raise InputError(f"{path}: cannot read it as an .npz file: {one_line(error)}") from error
+
+
+def _read_arrays(path: Path, required: list[str]) -> Any:
+    """As `read_arrays`, but arrays that were saved without names come as a list."""
+    arrays = read_arrays(path)
+    if not isinstance(arrays, dict):
+        return arrays
     unnamed = list(arrays) == [f"arr_{index}" for index in range(len(required))]
     return list(arrays.values()) if unnamed and set(arrays) != set(required) else arrays
 
@@ -178,7 +184,7 @@ def _random(
     elif dtype in (np.uint8, np.int8):  # Pixels, or quantized values.
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
     elif math.prod(shape) == 1:  # A count, of which zero would run nothing.
-        values = np.ones(shape)
+        values = rng.integers(1, 4, shape)
     else:  # Valid as a mask, and as indices into almost anything.
         values = rng.integers(0, 2, shape)
     return np.asarray(values).astype(dtype, copy=False)
