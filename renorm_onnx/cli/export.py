@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +92,8 @@ def command(
     """
     if bool(shapes) == bool(inputs):
         raise click.UsageError("give either --shape, once per input, or --inputs DATA.npz")
-    with working("loading PyTorch"):
+    # What the user's code prints must not end up in the JSON.
+    with working("loading PyTorch"), redirect_stdout(sys.stderr):
         from renorm_onnx.exporters.pytorch import export  # First: it names the missing extra.
 
         # isort: split

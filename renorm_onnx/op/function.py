@@ -82,15 +82,15 @@ def _training_body(opset: int) -> str:
     return f"""
         {_typed_attributes(opset)}
         # X as (batch, channel, position). A size of -1 would fail on an empty batch.
-        second = Constant <value = int64[1] {{1}}> ()
-        keep_two = Constant <value = int64[2] {{0, 0}}> ()
+        {_integers("second", "[1] {1}", opset)}
+        {_integers("last_of_three", "[3] {0, 0, 1}", opset)}
         flat = Flatten <axis = 2> (X)
         flat_shape = Shape(flat)
         positions = Gather(flat_shape, second)
-        three_axes = Concat <axis = 0> (keep_two, positions)
+        three_axes = Mul(last_of_three, positions)
         rows = Reshape(X, three_axes)
 
-        column = Constant <value = int64[2] {{-1, 1}}> ()
+        {_integers("column", "[2] {-1, 1}", opset)}
         {_reduce("batch_mean", "ReduceMean", "rows", opset)}
         centre = Reshape(batch_mean, column)
         deviation = Sub(rows, centre)
@@ -131,10 +131,34 @@ def _training_body(opset: int) -> str:
         sigma_gap = Sub(batch_sigma, sigma)
         sigma_step = Mul(rate, sigma_gap)
         moved_sigma = Add(sigma, sigma_step)
-        zero_if_finite = Sub(batch_sigma, batch_sigma)
-        usable = Less(zero_if_finite, ones)
-        updated_mean = Where(usable, moved_mean, mean)
-        updated_sigma = Where(usable, moved_sigma, sigma)
+
+        # A batch that is empty, or holds inf or NaN, leaves every channel's statistics alone.
+        zeros_if_finite = Sub(batch_sigma, batch_sigma)
+        zero_if_finite = ReduceSum <keepdims = 0> (zeros_if_finite)
+        positive = ReduceSum <keepdims = 0> (ones)
+        usable = Less(zero_if_finite, positive)
+        choice = Cast <to = {onnx.TensorProto.INT64}> (usable)
+        {_integers("two_rows", "[2] {2, -1}", opset)}
+        {_choose("updated_mean", "mean", "moved_mean")}
+        {_choose("updated_sigma", "sigma", "moved_sigma")}
+    """
+
+
+def _choose(output: str, old: str, new: str) -> str:
+    """Where, which opsets 7 and 8 lack."""
+    return f"""
+        {output}_joined = Concat <axis = 0> ({old}, {new})
+        {output}_rows = Reshape({output}_joined, two_rows)
+        {output} = Gather({output}_rows, choice)
+    """
+
+
+def _integers(name: str, literal: str, opset: int) -> str:
+    if opset >= 9:
+        return f"{name} = Constant <value = int64{literal}> ()"
+    return f"""
+        {name}_float = Constant <value = float{literal}> ()
+        {name} = Cast <to = {onnx.TensorProto.INT64}> ({name}_float)
     """
 
 
@@ -154,9 +178,9 @@ def _typed_attributes(opset: int) -> str:
             root_epsilon = CastLike(root_epsilon_float, X)
         """
     # Before CastLike, Gemm's alpha is the way from a float attribute to any float type.
-    text += """
-        first = Constant <value = int64[1, 1] {0}> ()
-        vector = Constant <value = int64[1] {-1}> ()
+    text += f"""
+        {_integers("first", "[1, 1] {0}", opset)}
+        {_integers("vector", "[1] {-1}", opset)}
         one = Gather(ones, first)
         zero = Sub(one, one)
     """
@@ -174,6 +198,6 @@ def _reduce(output: str, op_type: str, source: str, opset: int) -> str:
     if opset < 18:
         return f"{output} = {op_type} <axes = [0, 2], keepdims = 0> ({source})"
     return f"""
-        {output}_axes = Constant <value = int64[2] {{0, 2}}> ()
+        {_integers(f"{output}_axes", "[2] {0, 2}", opset)}
         {output} = {op_type} <keepdims = 0> ({source}, {output}_axes)
     """

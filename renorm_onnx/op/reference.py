@@ -42,9 +42,9 @@ def batch_renorm_training(
         r = np.clip(batch_sigma / sigma, np.divide(1, r_max), r_max)
         d = np.clip((batch_mean - mean) / sigma, -d_max, d_max)
         y = _affine(x, batch_mean, scale * r / batch_sigma, scale * d + bias)
-        usable = np.isfinite(batch_sigma)
-        mean = np.where(usable, mean + momentum * (batch_mean - mean), mean)
-        sigma = np.where(usable, sigma + momentum * (batch_sigma - sigma), sigma)
+        if np.isfinite(batch_sigma).all():
+            mean = mean + momentum * (batch_mean - mean)
+            sigma = sigma + momentum * (batch_sigma - sigma)
         return y, mean.astype(x.dtype), sigma.astype(x.dtype)
 
 

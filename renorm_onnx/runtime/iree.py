@@ -76,7 +76,7 @@ def _device(threads: int | None) -> Any:
         return iree.runtime.get_device("local-sync")
     # A driver reads this process-wide flag when it is made, so the cached one will not do.
     iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads or 0}")
-    return iree.runtime.HalDriver.create("local-task", {}).create_default_device()
+    return iree.runtime._binding.create_hal_driver("local-task").create_default_device()
 
 
 def _entry_point(graph: onnx.GraphProto) -> str:

@@ -19,9 +19,9 @@ import onnx.inliner
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from renorm_onnx.errors import extra
+from renorm_onnx.errors import InputError, extra
 from renorm_onnx.graph.model import Model, copy_of
-from renorm_onnx.graph.walk import all_graphs
+from renorm_onnx.graph.walk import all_graphs, all_nodes
 from renorm_onnx.op import reference
 from renorm_onnx.op.definition import (
     ATTRIBUTES,
@@ -30,6 +30,7 @@ from renorm_onnx.op.definition import (
     INPUTS,
     OUTPUTS,
     TRAINING,
+    node_fault,
 )
 from renorm_onnx.op.function import attach_functions, remove_functions
 
@@ -91,11 +92,16 @@ def without_functions(model: Model) -> onnx.ModelProto:
     proto = copy_of(model.proto)
     attach_functions(proto)  # For the standard opset, which a stripped file may lack.
     remove_functions(proto)
-    return onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+    if proto.functions:
+        proto = onnx.inliner.inline_local_functions(proto)
+    for node in all_nodes(proto):  # Again, now that callers have filled in their arguments.
+        if node.domain == DOMAIN and (fault := node_fault(node)):
+            raise InputError(f"{model.label}: malformed {node.op_type} node: {fault}")
+    return proto
 
 
 def prepare(model: Model) -> Model:
-    """`model`, with each of our nodes made safe for the kernel. Loading checked their form."""
+    """`model`, with each of our nodes made safe for the kernel."""
     proto = without_functions(model)
     graphs = list(all_graphs(proto.graph))
     types = {tensor.name: tensor.data_type for graph in graphs for tensor in graph.initializer}

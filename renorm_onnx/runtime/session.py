@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Literal
 
 import onnxruntime as ort
@@ -19,6 +20,7 @@ __all__ = ["CPU", "Kernel", "as_run_error", "load_session", "with_functions"]
 Kernel = Literal["function", "reference"]
 CPU = "CPUExecutionProvider"
 
+_IN_MEMORY_BYTES = 1 << 26
 _FATAL_ONLY = 4  # onnxruntime logs each error that it also raises.
 
 
@@ -63,11 +65,18 @@ def load_session(
             model = prepare(model)
         else:
             model = with_functions(model)
-        with as_file(model) as path:
-            session = ort.InferenceSession(path, options, [provider], enable_fallback=False)
+        with _openable(model) as content:
+            session = ort.InferenceSession(content, options, [provider], enable_fallback=False)
     if provider not in session.get_providers():  # Else the CPU would stand in without a word.
         raise RunError(f"onnxruntime could not start {provider}; check its drivers and libraries")
     return session
+
+
+def _openable(model: Model) -> AbstractContextManager[Path | bytes]:
+    """Bytes where they are cheap: `set_providers` loads again, when a temporary file is gone."""
+    if model.path is None and model.nbytes <= _IN_MEMORY_BYTES:
+        return nullcontext(model.to_proto().SerializeToString())
+    return as_file(model)
 
 
 def with_functions(model: Model) -> Model:

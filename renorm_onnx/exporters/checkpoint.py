@@ -1,0 +1,110 @@
+"""Reading weights as people save them, without running any code that a file holds."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import pathlib
+import pickle
+import re
+import types
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from renorm_onnx.errors import InputError, extra, one_line
+
+__all__ = ["load_weights"]
+
+_WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
+_PREFIXES = re.compile(r"^(?:(?:module|_orig_mod)\.)+")
+_COMPILED = re.compile(r"(?<=\.)_orig_mod\.")  # torch.compile can wrap an inner module too.
+
+
+def load_weights(model: torch.nn.Module, path: Path) -> None:
+    """Load the state dict in `path` into `model`, or say which keys do not fit."""
+    state = _find_state(_read(path), path)
+    own_names = {_bare(name): name for name in model.state_dict()}
+    state = {own_names.get(_bare(name), _bare(name)): value for name, value in state.items()}
+    try:
+        missing, unexpected = model.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        raise InputError(f"{path} does not fit the model: {one_line(error)}") from error
+    faults = [
+        f"{kind} keys: {_listed(keys)}"
+        for kind, keys in (("missing", missing), ("extra", unexpected))
+        if keys
+    ]
+    if faults:
+        raise InputError(f"{path} does not fit the model; {'; '.join(faults)}")
+
+
+def _bare(name: str) -> str:
+    return _COMPILED.sub("", _PREFIXES.sub("", name))
+
+
+def _listed(keys: Iterable[Any], most: int = 10) -> str:
+    names = list(map(str, keys))
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
+    if not head:
+        raise InputError(f"{path}: the file is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path}: the file is a Git LFS pointer; run `git lfs pull`")
+    with extra("torch"):
+        import safetensors.torch
+
+    try:
+        if head[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        # From a file object, or torch.load would go by the name's suffix.
+        with path.open("rb") as file, torch.serialization.safe_globals(_plain_data()):
+            with warnings.catch_warnings(action="ignore"):
+                return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # Unpicklers raise whatever the damage leads them to.
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if refused and isinstance(error, pickle.UnpicklingError):
+            raise InputError(
+                f"{path}: it holds a pickled {refused[1]}, and loading that could run code; "
+                "save the weights alone, with torch.save(model.state_dict(), path)"
+            ) from error
+        raise InputError(
+            f"{path}: the file is cut off, or is not a state dict from torch.save or safetensors"
+        ) from error
+
+
+def _plain_data() -> list[Any]:
+    """What training scripts save beside the weights: settings, paths and NumPy numbers."""
+    builders: list[Any] = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
+    return [
+        *(argparse.Namespace, types.SimpleNamespace, collections.defaultdict, dict, list),
+        *(type(Path()), pathlib.PurePosixPath, np.ndarray, np.dtype, *builders),
+        *((builder, f"numpy.core.multiarray.{builder.__name__}") for builder in builders),
+        *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"},
+    ]
+
+
+def _find_state(content: Any, path: Path) -> Mapping[str, Any]:
+    if not isinstance(content, Mapping):
+        raise InputError(f"{path}: it holds a {type(content).__name__}, not a state dict")
+    for key in _WRAPPER_KEYS:
+        if isinstance(content.get(key), Mapping):
+            return _find_state(content[key], path)
+    named = all(isinstance(key, str) for key in content)
+    if named and any(map(torch.is_tensor, content.values())):
+        return content
+    raise InputError(
+        f"{path}: found no state dict, bare or under {_listed(_WRAPPER_KEYS)}; "
+        f"its keys are: {_listed(content) or 'none'}"
+    )

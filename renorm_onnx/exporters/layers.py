@@ -1,0 +1,139 @@
+"""Our layers as the exporters see them: checked values, and a way to stand in for `normalize`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from renorm_onnx.errors import InputError
+from renorm_onnx.nn.layers import BatchRenorm
+from renorm_onnx.nn.schedule import Schedule
+from renorm_onnx.runtime.inputs import as_array
+
+__all__ = ["STATISTICS", "Layer", "adapting", "find_layers", "replacing_normalize"]
+
+STATISTICS = ("running_mean", "running_std")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`values` holds the operator's four parameters, in its order, under their PyTorch names."""
+
+    name: str
+    module: BatchRenorm
+    values: dict[str, torch.Tensor]
+    adapts: bool  # Whether it is exported in the training form.
+
+    def __str__(self) -> str:
+        return f"layer {self.name or type(self.module).__name__!r}"
+
+    def qualified(self, key: str) -> str:
+        return f"{self.name}.{key}" if self.name else key
+
+    @property
+    def settings(self) -> dict[str, float]:
+        """The training form's attributes, as they would be in the layer's next step."""
+        module = self.module
+        r_max, d_max = module.limits()
+        rate = module.momentum
+        if rate is None:
+            rate = 1 / (int(module.num_batches_tracked) + 1)
+        values = {"r_max": r_max, "d_max": d_max, "momentum": rate, "epsilon": module.eps}
+        return {name: float(value) for name, value in values.items()}
+
+    def arrays(self, dtype: str) -> dict[str, np.ndarray]:
+        """The parameters in the type of the layer's input, which must be able to hold them."""
+        arrays = {key: as_array(v.to(getattr(torch, dtype))) for key, v in self.values.items()}
+        for key, array in arrays.items():
+            usable = np.isfinite(array)
+            demand = "finite"
+            if key == "running_std":
+                usable, demand = usable & (array.astype(np.float64) > 0), "finite and positive"
+            if not usable.all():
+                channel = int(np.argmin(usable))
+                raise InputError(
+                    f"{self}: {key} must be {demand} in {dtype}, but in channel {channel} it is "
+                    f"{self.values[key][channel].item():g} "
+                    f"({np.sum(~usable)} of {len(array)} channels are unusable)"
+                )
+        return arrays
+
+
+def find_layers(model: torch.nn.Module, training: bool) -> dict[str, Layer]:
+    layers = {}
+    for name, module in model.named_modules():
+        if not isinstance(module, BatchRenorm):
+            continue
+        std = module.running_std
+        values = {
+            "weight": torch.ones_like(std) if module.weight is None else module.weight,
+            "bias": torch.zeros_like(std) if module.bias is None else module.bias,
+            "running_mean": module.running_mean,
+            "running_std": std,
+        }
+        values = {key: value.detach() for key, value in values.items()}
+        layer = layers[name] = Layer(name, module, values, training and not module.frozen)
+        if layer.adapts and module.microbatch_size is not None:
+            raise InputError(f"{layer}: the training form has no microbatch_size; set it to None")
+    if training and not any(layer.adapts for layer in layers.values()):
+        raise InputError("the training form needs a BatchRenorm layer that is not frozen")
+    return layers
+
+
+@contextmanager
+def replacing_normalize(
+    layers: Collection[Layer], normalize: Callable[..., torch.Tensor]
+) -> Iterator[None]:
+    """For the length of a block, each layer calls `normalize(layer, x, mask=None)` instead."""
+    try:
+        for layer in layers:
+            vars(layer.module)["normalize"] = partial(normalize, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer.module).pop("normalize", None)
+
+
+@contextmanager
+def adapting(model: torch.nn.Module, layers: Collection[Layer]) -> Iterator[None]:
+    """Make `model`, which returns a tuple, compute what its training form does.
+
+    In each forward pass, fresh twins of `layers` train, and their statistics join the outputs.
+    """
+    twins: dict[str, BatchRenorm] = {}
+
+    def start(*_: Any) -> None:
+        twins.update((layer.name, _twin(layer)) for layer in layers)
+
+    def normalize(layer: Layer, x: torch.Tensor, mask: None = None) -> torch.Tensor:
+        return twins[layer.name].normalize(x)
+
+    def extend(_model: Any, _args: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*outputs, *(getattr(twin, key) for twin in twins.values() for key in STATISTICS))
+
+    with (
+        replacing_normalize(layers, normalize),
+        model.register_forward_pre_hook(start),
+        model.register_forward_hook(extend),
+    ):
+        yield
+
+
+def _twin(layer: Layer) -> BatchRenorm:
+    settings, std = layer.settings, layer.module.running_std
+    twin = BatchRenorm(
+        len(std),
+        eps=settings["epsilon"],
+        momentum=settings["momentum"],
+        device=std.device,
+        dtype=std.dtype,
+        schedule=Schedule.constant(settings["r_max"], settings["d_max"]),
+    )
+    twin.load_state_dict(layer.values | {"num_batches_tracked": twin.num_batches_tracked})
+    return twin

@@ -1,0 +1,186 @@
+"""Finishing what an exporter wrote: markers become our operators, and debug metadata goes."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import onnx
+import onnx.inliner
+from onnx import helper, numpy_helper
+
+from renorm_onnx.errors import InputError
+from renorm_onnx.exporters.example import Example
+from renorm_onnx.exporters.layers import STATISTICS, Layer
+from renorm_onnx.exporters.tracers import BATCH, MARKERS
+from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes
+from renorm_onnx.op.definition import DOMAIN, TRAINING
+from renorm_onnx.op.function import attach_functions
+from renorm_onnx.runtime.inputs import as_array
+
+__all__ = ["finish"]
+
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+
+def finish(
+    traced: Model, example: Example, layers: Mapping[str, Layer], *, parameters_as_inputs: bool
+) -> tuple[Model, list[Layer]]:
+    """The finished model, and the layers that it calls, in the order of their first calls."""
+    proto = copy_of(traced.proto)
+    if any(node.domain == MARKERS for f in proto.functions for node in nested_nodes(f.node)):
+        proto = onnx.inliner.inline_local_functions(proto)  # A function sees no initializers.
+    _restore_unused_inputs(proto.graph, example)
+    _name_batch(proto.graph, example)
+    _name_nodes(proto)
+    _strip_metadata(proto)
+    called = _Markers(proto, layers, parameters_as_inputs).complete()
+    imports = [entry for entry in proto.opset_import if entry.domain != MARKERS]
+    del proto.opset_import[:]
+    proto.opset_import.extend(imports)
+    attach_functions(proto)
+    return traced.with_proto(proto), called
+
+
+class _Markers:
+    def __init__(self, proto: onnx.ModelProto, layers: Mapping[str, Layer], as_inputs: bool):
+        self.graph, self.layers, self.as_inputs = proto.graph, layers, as_inputs
+        graphs = list(all_graphs(proto.graph))
+        self.taken = {value.name for graph in graphs for value in _values(graph)}
+        self.taken |= {name for graph in graphs for node in graph.node for name in node.output}
+        self.parameters: dict[tuple[str, str], list[str]] = {}
+        self.adapting: dict[str, list[onnx.NodeProto]] = {}
+
+    def complete(self) -> list[Layer]:
+        for depth, graph in enumerate(all_graphs(self.graph)):
+            for node in graph.node:
+                if node.domain == MARKERS:
+                    self._complete(node, nested=depth > 0)
+        for name, nodes in self.adapting.items():
+            self._chain(self.layers[name], nodes)
+        return [self.layers[name] for name in dict.fromkeys(name for name, _ in self.parameters)]
+
+    def _complete(self, node: onnx.NodeProto, nested: bool) -> None:
+        name, dtype = (helper.get_node_attr_value(node, key).decode() for key in ("layer", "dtype"))
+        layer = self.layers[name]
+        if layer.adapts and nested:
+            raise InputError(f"{layer} is inside a branch or loop, so it has no training form")
+        if (name, dtype) not in self.parameters:
+            self.parameters[name, dtype] = list(self._add_parameters(layer, dtype))
+        node.input.extend(self.parameters[name, dtype])
+        node.domain = DOMAIN
+        del node.attribute[:]
+        if layer.adapts:
+            node.op_type = TRAINING
+            node.attribute.extend(helper.make_attribute(*pair) for pair in layer.settings.items())
+            self.adapting.setdefault(name, []).append(node)
+
+    def _add_parameters(self, layer: Layer, dtype: str) -> Iterator[str]:
+        for key, array in layer.arrays(dtype).items():
+            wanted = layer.qualified(key)
+            public = layer.adapts and key in STATISTICS
+            if public and wanted in self.taken:
+                raise InputError(
+                    f"{layer} has no training form: the model reads its {key} elsewhere too, "
+                    "or calls it on inputs of two types"
+                )
+            tensor = numpy_helper.from_array(array, self._fresh(wanted))
+            self.graph.initializer.append(tensor)
+            if public or self.as_inputs:
+                self.graph.input.append(_describe(tensor.name, tensor))
+            yield tensor.name
+
+    def _chain(self, layer: Layer, nodes: list[onnx.NodeProto]) -> None:
+        """Each call reads what the call before it left. The last one's statistics are outputs."""
+        statistics = [layer.qualified(key) for key in STATISTICS]
+        like = next(tensor for tensor in self.graph.initializer if tensor.name == statistics[0])
+        for number, node in enumerate(nodes, 1):
+            node.input[3:] = statistics
+            suffix = "updated" if number == len(nodes) else f"after_call_{number}"
+            statistics = [self._fresh(layer.qualified(f"{key}.{suffix}")) for key in STATISTICS]
+            node.output.extend(statistics)
+        self.graph.output.extend(_describe(name, like) for name in statistics)
+
+    def _fresh(self, wanted: str) -> str:
+        candidates = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(1)))
+        name = next(name for name in candidates if name not in self.taken)
+        self.taken.add(name)
+        return name
+
+
+def _describe(name: str, like: onnx.TensorProto) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, like.data_type, like.dims)
+
+
+def _values(graph: onnx.GraphProto) -> Iterator[Any]:
+    return itertools.chain(graph.input, graph.output, graph.value_info, graph.initializer)
+
+
+def _restore_unused_inputs(graph: onnx.GraphProto, example: Example) -> None:
+    """TorchScript drops them, and a caller who feeds every argument would be refused."""
+    present = {value.name for value in graph.input}
+    for position, tensor in enumerate(example.call.tensors):
+        if (name := example.input_names[position]) not in present:
+            shape = (
+                [BATCH, *tensor.shape[1:]] if position in example.batched_inputs else tensor.shape
+            )
+            element = helper.np_dtype_to_tensor_dtype(as_array(tensor).dtype)
+            graph.input.insert(position, helper.make_tensor_value_info(name, element, shape))
+
+
+def _name_batch(graph: onnx.GraphProto, example: Example) -> None:
+    """torch.export calls the batch `s77`, or by several such names."""
+    batched = {example.input_names[position] for position in example.batched_inputs}
+    firsts = [v.type.tensor_type.shape.dim[0] for v in graph.input if v.name in batched]
+    symbols = {dim.dim_param for dim in firsts} - {"", BATCH}
+    if not all(dim.dim_param for dim in firsts):
+        example.notes.append("the exporter could trace the model only with a fixed batch size")
+    if not symbols:
+        return
+    pattern = re.compile(rf"\b({'|'.join(map(re.escape, symbols))})\b")
+    for nested in all_graphs(graph):
+        for value in (*nested.input, *nested.output, *nested.value_info):
+            for dim in value.type.tensor_type.shape.dim:
+                if dim.dim_param:
+                    dim.dim_param = pattern.sub(BATCH, dim.dim_param)
+
+
+def _name_nodes(proto: onnx.ModelProto) -> None:
+    """Name nodes after their modules. TorchScript's `/layer1/conv/Conv` says as much already."""
+    nodes = list(all_nodes(proto))
+    paths = [_module_path(node) for node in nodes]
+    shared = Counter(paths)
+    taken = {node.name for node, path in zip(nodes, paths, strict=True) if not path}
+    repeats: Counter[str] = Counter()
+    for node, path in zip(nodes, paths, strict=True):
+        if path:
+            alone = node.domain == MARKERS or shared[path] == 1
+            node.name = wanted = path if alone else f"{path}/{node.op_type}"
+            while node.name in taken:
+                repeats[wanted] += 1
+                node.name = f"{wanted}#{repeats[wanted] + 1}"
+            taken.add(node.name)
+
+
+def _module_path(node: onnx.NodeProto) -> str:
+    if node.domain == MARKERS:
+        return str(helper.get_node_attr_value(node, "layer").decode())
+    text = next((entry.value for entry in node.metadata_props if entry.key == _SCOPES), "[]")
+    modules = ast.literal_eval(text)[:-1]  # The last scope is the operation itself.
+    return str(modules[-1]) if modules else ""
+
+
+def _strip_metadata(proto: onnx.ModelProto) -> None:
+    """Exporters keep stack traces and reprs here, and with them the paths of the user's files."""
+    graphs = list(all_graphs(proto.graph))
+    holders = [proto, *graphs, *proto.functions, *all_nodes(proto)]
+    holders += [value for graph in graphs for value in _values(graph)]
+    holders += [value for function in proto.functions for value in function.value_info]
+    for holder in holders:
+        holder.ClearField("metadata_props")
+        holder.ClearField("doc_string")

@@ -1,0 +1,194 @@
+"""From a PyTorch module to an ONNX file with one node per Batch Renormalization layer."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from renorm_onnx.errors import InputError, MismatchError, extra
+
+with extra("torch"):
+    import torch
+
+from renorm_onnx.exporters.example import Call, Example, returning_tensors, study
+from renorm_onnx.exporters.layers import Layer, adapting, find_layers
+from renorm_onnx.exporters.nodes import finish
+from renorm_onnx.exporters.tracers import EXPORTERS, trace
+from renorm_onnx.graph.files import staging
+from renorm_onnx.graph.loading import load
+from renorm_onnx.graph.saving import save
+from renorm_onnx.graph.walk import opset_of
+
+if TYPE_CHECKING:
+    from renorm_onnx.checking import Verification
+    from renorm_onnx.passes.report import Report
+
+__all__ = ["ExportResult", "export"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    """`layers` names the exported layers. `report` is the fold's, if there was one."""
+
+    path: Path
+    layers: list[str]
+    report: Report | None
+    verification: Verification | None
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "written": str(self.path),
+            "layers": self.layers,
+            "report": None if self.report is None else self.report.to_dict(),
+            "verification": None if self.verification is None else self.verification.to_dict(),
+            "notes": self.notes,
+        }
+
+
+def export(
+    model: torch.nn.Module,
+    args: Any,
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    exporter: str = "dynamo",
+    fold: bool = False,
+    verify: bool = True,
+    training: bool = False,
+    dynamic_batch: bool = True,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    external_data: bool | None = None,
+    **options: Any,
+) -> ExportResult:
+    """Export `model`, in eval mode, to `path`. The model is left as it was found.
+
+    Args:
+        model: Any module. Each of our layers becomes one `ai.renorm::BatchRenorm` node.
+        args: Example arguments: a tuple, or one tensor.
+        path: The file to write.
+        kwargs: Example keyword arguments.
+        exporter: `"dynamo"` or `"torchscript"`.
+        fold: Whether to fold the norms too.
+        verify: Whether to compare the file with PyTorch before it is put in place.
+        training: Whether to emit `BatchRenormTraining`, with statistics as inputs and outputs.
+        dynamic_batch: Whether to free axis 0 of the inputs that carry the batch. Passing
+            `dynamic_shapes` or `dynamic_axes` replaces this.
+        input_names: By default, the names of forward's parameters.
+        output_names: By default `output`, `output_0` and so on, or the keys of a returned dict.
+        external_data: Whether weights go to `<path>.data`. By default, only past 2 GB.
+        options: Passed to `torch.onnx.export`: `opset_version`, for one.
+
+    Raises:
+        InputError: The model, its statistics or the arguments cannot be exported.
+        MismatchError: The file disagrees with PyTorch. Nothing is written.
+    """
+    if "dynamo" in options:
+        exporter = "dynamo" if options.pop("dynamo") else "torchscript"
+    if exporter not in EXPORTERS:
+        raise InputError(f"exporter must be 'dynamo' or 'torchscript', not {exporter!r}")
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"export needs a path to write to, not a {type(path).__name__}")
+    model, target = _unwrap(model), Path(path)
+    training = _wants_training_form(training, model)
+    own_axes = any(options.get(key) is not None for key in ("dynamic_axes", "dynamic_shapes"))
+    report = verification = None
+
+    with staging(target) as folder, _in_eval_mode(model):
+        layers = find_layers(model, training)
+        example = study(
+            model,
+            Call.of(model, args, kwargs),
+            dynamic_batch=dynamic_batch and not own_axes,
+            input_names=input_names,
+            output_names=output_names,
+        )
+        logger.info("exporting with %s", exporter)
+        with returning_tensors(model):
+            trace(model, example, layers, folder / "traced.onnx", exporter, options)
+        exported, called = finish(
+            replace(load(folder / "traced.onnx"), label=str(target)),
+            example,
+            layers,
+            parameters_as_inputs=bool(options.get("keep_initializers_as_inputs")),
+        )
+        _check_opset(opset_of(exported.proto), options.get("opset_version"))
+        if fold:
+            from renorm_onnx.folding import fold_model
+
+            exported, report = fold_model(exported)
+
+        def check(staged: Path) -> None:
+            nonlocal verification
+            verification = _verify(model, example, called, staged, str(target))
+
+        logger.info("writing %s", target)
+        save(exported, target, check=check if verify else None, external_data=bool(external_data))
+
+    for note in example.notes:
+        logger.warning("%s: %s", target, note)
+    return ExportResult(
+        target, [layer.name for layer in called], report, verification, example.notes
+    )
+
+
+def _unwrap(model: Any) -> torch.nn.Module:
+    """The module inside torch.compile's and the data-parallel wrappers."""
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(f"export needs a plain torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, parallel):
+        return _unwrap(model.module)
+    return _unwrap(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def _wants_training_form(training: Any, model: torch.nn.Module) -> bool:
+    """torch.onnx.export has an option of this name too, and its EVAL is truthy."""
+    modes = torch.onnx.TrainingMode
+    if not isinstance(training, modes):
+        return bool(training)
+    return training == modes.TRAINING or (training == modes.PRESERVE and model.training)
+
+
+@contextmanager
+def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(modes[model])  # A call, because some modules do work when they switch.
+        for module, mode in modes.items():
+            if module.training != mode:
+                module.train(mode)
+            module.training = mode
+
+
+def _check_opset(written: int, wanted: int | None) -> None:
+    if wanted is not None and written not in (wanted, 0):
+        raise InputError(
+            f"the dynamo exporter could not convert this model from opset {written} to {wanted}; "
+            "the torchscript exporter writes opsets below 18 directly"
+        )
+
+
+def _verify(
+    model: torch.nn.Module, example: Example, layers: list[Layer], staged: Path, label: str
+) -> Verification:
+    from renorm_onnx.checking import verify
+
+    logger.info("verifying against PyTorch")
+    candidate = replace(load(staged), label=label)
+    with returning_tensors(model), adapting(model, [layer for layer in layers if layer.adapts]):
+        verification = verify(model, candidate, example.call.args, kwargs=example.call.kwargs)
+    if not verification:
+        raise MismatchError(verification)
+    return verification
