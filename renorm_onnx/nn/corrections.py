@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from renorm_onnx.nn.replay import once
 from renorm_onnx.nn.schedule import Schedule
@@ -34,7 +35,7 @@ def correct(
     if torch.compiler.is_exporting():
         return _step(*arguments, plan, False)
     marks = [plan.warmup_steps, plan.r_steps, plan.d_steps]
-    return _opaque_step(*arguments, plan.r_max, plan.d_max, marks)
+    return torch.ops.renorm_onnx.saved_step(*arguments, plan.r_max, plan.d_max, marks)
 
 
 def _step(
@@ -110,3 +111,14 @@ def _opaque_step(
 @_opaque_step.register_fake
 def _(mean: Tensor, *_rest: object) -> tuple[Tensor, Tensor]:
     return mean.new_empty(mean.shape), mean.new_empty(mean.shape)
+
+
+torch.library.define("renorm_onnx::saved_step", _opaque_step._schema)
+
+
+@torch.library.impl("renorm_onnx::saved_step", "CompositeImplicitAutograd")
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Has the compiler keep r and d under a checkpoint inside the graph, not run the step again."""
+    saving, _ = create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    with saving:
+        return _opaque_step(*arguments)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from renorm_onnx.nn.corrections import correct
-from renorm_onnx.nn.moments import Moments, along_channels, measure, other_axes, widen
+from renorm_onnx.nn.moments import Moments, along_channels, measure, other_axes, plain_strides, widen
 
 if TYPE_CHECKING:
     from renorm_onnx.nn.layers import BatchRenorm
@@ -68,6 +68,7 @@ def _normalize(
         std = (moments.var.detach() + eps).sqrt()
         r, d = correct(layer, moments.mean.detach(), std, moments.count)
         return _formula(x, weight, bias, r, d, moments, eps, mask)
+    x = plain_strides(x)
     moments = measure(x if mask is None else x.detach(), mask, group, fused=True)
     std = (moments.var + eps).sqrt_()
     r, d = correct(layer, moments.mean, std, moments.count)

@@ -12,7 +12,7 @@ from torch import distributed as dist
 from renorm_onnx.errors import InputError
 from renorm_onnx.nn.foreign import adopt_state
 from renorm_onnx.nn.functional import renormalize
-from renorm_onnx.nn.moments import HALF_TYPES, widen
+from renorm_onnx.nn.moments import HALF_TYPES, plain_strides, widen
 from renorm_onnx.nn.schedule import Schedule
 
 __all__ = [
@@ -143,7 +143,7 @@ class BatchRenorm(nn.Module):
         mean, std = self.running_mean, self.running_std
         if torch.is_grad_enabled():  # A training call may move them before the backward pass.
             mean, std = mean.clone(), std.clone()
-        ones = torch.ones_like(std)
+        x, ones = plain_strides(x), torch.ones_like(std)
         cudnn = x.is_cuda and torch.backends.cudnn.enabled
         return torch.batch_norm(x, weight / std, bias, mean, ones, False, 0.0, 0.0, cudnn)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-__all__ = ["HALF_TYPES", "Moments", "along_channels", "measure", "other_axes", "widen"]
+__all__ = ["HALF_TYPES", "Moments", "along_channels", "measure", "other_axes", "plain_strides", "widen"]
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _COLUMNS_PAY_FROM = 16_384  # Elements; below this the extra calls cost more than they save.
@@ -22,6 +22,20 @@ class Moments(NamedTuple):
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_TYPES else tensor
+
+
+def plain_strides(x: Tensor) -> Tensor:
+    """x, with regular strides on its axes of size 1.
+
+    PyTorch's batch-norm backward kernel gives wrong gradients for a channels-last tensor with
+    irregular ones, such as `image.permute(2, 0, 1)[None]`.
+    """
+    if x.is_contiguous() or not x.requires_grad or torch.jit.is_tracing():
+        return x
+    if torch.compiler.is_compiling() or 1 not in x.shape:
+        return x
+    moved = x.movedim(1, -1)
+    return moved.flatten().view(moved.shape).movedim(-1, 1)
 
 
 def other_axes(x: Tensor) -> list[int]:

@@ -1,0 +1,92 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from renorm_onnx.nn import Schedule, track_clipping
+from tests.nn.paper import assert_exact, call, outcome, random_layer
+
+# The first has inductor's choice of what to save and what to recompute, without a C++ compiler.
+BACKENDS = ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def network(**options):
+    layer = random_layer(schedule=Schedule(3, 5, 1, 4, 3), **options)
+    return nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh())
+
+
+def assert_trains_alike(model, run, eager_run=call):
+    twin = copy.deepcopy(model)
+    for step in range(6):
+        x = 2 * torch.randn(6, 4, 3).double() + 1
+        if step == 2:
+            model(x * float("nan")), twin(x * float("nan"))
+        assert_exact(outcome(model, run, x), outcome(twin, eager_run, x))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("options", [{}, {"microbatch_size": 4, "momentum": None}])
+def test_one_graph_serves_the_whole_schedule(backend, options):
+    counter, mask = CompileCounterWithBackend(backend), torch.arange(18).view(6, 3) % 4 > 0
+
+    def run(model, x):
+        return model[0].eval()(model.train()(model[0].train()(x, mask))) * model[0].train()(x)
+
+    assert_trains_alike(
+        network(**options), torch.compile(run, fullgraph=True, backend=counter), run
+    )
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("outermost", ["compile", "checkpoint"])
+def test_compile_with_checkpointing(backend, reentrant, outermost):
+    def compiled(function):
+        return torch.compile(function, fullgraph=True, backend=backend)
+
+    def checkpointed(function):
+        return lambda model, x: checkpoint(function, model, x, use_reentrant=reentrant)
+
+    def in_two_regions(region):
+        return lambda model, x: region(model[1], region(model[0], x))
+
+    if outermost == "compile":
+        run = compiled(in_two_regions(checkpointed(call)))
+    else:
+        run = in_two_regions(checkpointed(compiled(call)))
+    assert_trains_alike(nn.Sequential(nn.Sequential(random_layer(), nn.Tanh()), network()), run)
+
+
+def test_a_compiled_model_skips_overflows_and_counts_clipping():
+    model, x = network(), torch.randn(6, 4).double()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
+    with track_clipping(model) as summary:
+        compiled(x), compiled(x[:5] / 0), compiled(x[:3])
+    assert summary["0"].values == 16 and model[0].num_batches_tracked == 4
+    assert model[0].running_std.isfinite().all()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_torch_export_gives_standard_operators(training):
+    model, x = network().train(training), torch.randn(6, 4, 3).double()
+    program = torch.export.export(copy.deepcopy(model), (x,))
+    assert "renorm" not in program.graph_module.code
+    for _ in range(3):
+        assert_exact(program.module()(x), model(x))
+
+
+def test_torch_fx_keeps_a_layer_whole():
+    model = network()
+    traced = torch.fx.symbolic_trace(copy.deepcopy(model))
+    x = torch.randn(6, 4).double()
+    for training in (True, False):
+        assert_exact(traced.train(training)(x), model.train(training)(x))
