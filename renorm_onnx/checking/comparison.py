@@ -110,7 +110,8 @@ class Comparison:
 
     def _run_trials(self, run: Run) -> tuple[list[tuple[Trial, Trace]], list[str]]:
         """The trials that the reference can run, and why it cannot run the others."""
-        runs, reasons = [], {}
+        runs = []
+        reasons: dict[str, str] = {}
         for trial in self.trials:
             for feed in (trial.feed, tamed(trial.feed)) if self._generated else (trial.feed,):
                 try:

@@ -24,6 +24,12 @@ _RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
+_DECIDERS = {
+    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Sign"),
+}
+_INTEGERS = {code for name, code in TensorProto.DataType.items() if "INT" in name}
 _LINEAR = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 _COARSEST_FIRST = {
     TensorProto.BFLOAT16: "bfloat16",
@@ -37,6 +43,16 @@ def is_random(node: NodeProto) -> bool:
     """Dropout counts if it has the input that can switch it to training."""
     drops = node.op_type == "Dropout" and len(node.input) == 3 and node.input[2]
     return not node.domain and (node.op_type in _RANDOM or bool(drops))
+
+
+def _cast_target(node: NodeProto) -> int:
+    return next((a.i for a in node.attribute if a.name == "to"), 0)
+
+
+def _decides(node: NodeProto) -> bool:
+    if node.op_type == "Cast":
+        return _cast_target(node) in _INTEGERS
+    return node.op_type in _DECIDERS or (node.op_type == "MaxPool" and len(node.output) == 2)
 
 
 class Flow:
@@ -74,6 +90,10 @@ class Flow:
                 found.add(name)
         return found
 
+    def deciders(self) -> dict[str, NodeProto]:
+        """The tensors that can jump when their node's input moves by a rounding error."""
+        return {name: node for name, node in self.producer.items() if _decides(node)}
+
     def random(self) -> set[str]:
         nodes = self.producer.items()
         return self.downstream(n for n, node in nodes if any(map(is_random, self._inside(node))))
@@ -93,7 +113,7 @@ class Flow:
                 elif read in stored_types and node.op_type in (*_LINEAR, "Gather"):
                     typed[stored_types[read]].add(name)
             if node.op_type == "Cast":
-                typed[next((a.i for a in node.attribute if a.name == "to"), 0)].add(name)
+                typed[_cast_target(node)].add(name)
         precision: dict[str, str] = {}
         for element_type, type_name in _COARSEST_FIRST.items():
             if typed[element_type]:

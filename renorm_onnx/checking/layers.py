@@ -45,10 +45,17 @@ def compare_layers(
     for name in failed_outputs.keys() & flow.producer.keys():
         known = pairs.get(name, Pair(name, 0.0, failed_outputs[name], 0))
         pairs[name] = replace(known, error=failed_outputs[name])
-    following = _following(flow, pairs)
+    exact = {name for name, pair in pairs.items() if not pair.error}
+    decided = {
+        name
+        for name in flow.deciders()
+        if any(parent in ours and parent not in exact for parent in flow.parents[name])
+    }
+    following = _following(flow, pairs, decided)
     # An output that passed has been judged already, on all its values.
     excused = _undone(flow, pairs, following) | (set(flow.outputs) - failed_outputs.keys())
     if not failed_outputs:
+        excused.update(n for n in flow.downstream(decided) & pairs.keys() if n not in exact)
         excused.update(n for n, p in pairs.items() if p.size < _FEW_VALUES and p.error > tolerance)
     kept = {name: pairs[name] for name in flow.producer if name in pairs and name not in excused}
 
@@ -64,15 +71,12 @@ def compare_layers(
 
     first = _onset(flow, first, kept, tolerance)
     agreeing = {n for n, p in pairs.items() if p.error * 3 < min(kept[first].error, tolerance)}
-    suspects = [
-        name
-        for name in _upstream(flow, first, kept)[0]
-        if name in ours and agreeing.isdisjoint(following[name])
-    ]
+    unpaired = _upstream(flow, first, kept)[0]
+    suspects = [name for name in ours if name in unpaired and agreeing.isdisjoint(following[name])]
     active = [name for name in suspects if flow.producer[name].op_type not in _PASSIVE]
     layer = (active or [first])[0]
     sources = [name for name in flow.constants(flow.producer[layer]) if name in flow.stored][:1]
-    if owners and layer in ours:
+    if owners and layer in ours and flow.constants(flow.producer[layer]):
         sound = [theirs[pairs[name].reference] for name in agreeing]
         sources += _modules(theirs, owners, sound, ours[layer].shape, kept[first].reference)
     # Without a counterpart for each, a few layers can share the blame.
@@ -81,11 +85,14 @@ def compare_layers(
     return checks, check(first, layer, tuple(sources))
 
 
-def _following(flow: Flow, pairs: Mapping[str, Pair]) -> dict[str, list[str]]:
-    """For each tensor, the nearest paired ones downstream. A few are enough."""
+def _following(flow: Flow, pairs: Mapping[str, Pair], ends: set[str]) -> dict[str, list[str]]:
+    """For each tensor, the nearest paired ones downstream, short of `ends`. A few are enough."""
     following: dict[str, list[str]] = {}
     for name in reversed(flow.producer):
-        nearest = (n for c in flow.children[name] for n in ([c] if c in pairs else following[c]))
+        children = (child for child in flow.children[name] if child not in ends)
+        nearest = (
+            n for child in children for n in ([child] if child in pairs else following[child])
+        )
         following[name] = list(dict.fromkeys(nearest))[:8]
     return following
 
@@ -111,26 +118,32 @@ def _undone(flow: Flow, pairs: Mapping[str, Pair], following: Mapping[str, list[
     return undone
 
 
-def _upstream(flow: Flow, name: str, pairs: Mapping[str, Pair]) -> tuple[list[str], list[str]]:
-    """The unpaired tensors that lead to `name`, in order and with it, and the pairs before them."""
-    unpaired, paired, seen = [name], [], {name}
+def _upstream(flow: Flow, name: str, pairs: Mapping[str, Pair]) -> tuple[set[str], list[str]]:
+    """`name` with the unpaired tensors that lead to it, and the paired ones before those."""
+    unpaired, seen = [name], {name}
+    paired: list[str] = []
     for tensor in unpaired:
         for parent in flow.parents[tensor]:
             if parent not in seen:
                 seen.add(parent)
                 (paired if parent in pairs else unpaired).append(parent)
-    members = set(unpaired)
-    return [tensor for tensor in flow.producer if tensor in members], paired
+    return set(unpaired), paired
 
 
-def _onset(flow: Flow, name: str, pairs: Mapping[str, Pair], tolerance: float) -> str:
-    """Go back to where the error first appeared, if it grew past the tolerance by small steps."""
-    while parents := _upstream(flow, name, pairs)[1]:
-        worst = max(parents, key=lambda parent: pairs[parent].error)
-        if pairs[worst].error < max(pairs[name].error / 5, tolerance / 5):
+def _onset(flow: Flow, first: str, pairs: Mapping[str, Pair], tolerance: float) -> str:
+    """The layer at which the error jumped, which may be before it passed the tolerance."""
+    name = first
+    while pairs[name].error > tolerance / 20:
+        unpaired, parents = _upstream(flow, name, pairs)
+        worst = max(parents, key=lambda parent: pairs[parent].error, default=None)
+        before = max(pairs[worst].error if worst else 0, tolerance / 50)
+        has_weights = any(flow.constants(flow.producer[tensor]) for tensor in unpaired)
+        if has_weights and pairs[name].error > 10 * before:
+            return name
+        if worst is None:
             break
         name = worst
-    return name
+    return first
 
 
 def _modules(

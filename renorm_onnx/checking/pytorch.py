@@ -76,39 +76,33 @@ class ModuleSubject:
         position = {name: index for index, name in enumerate(self._parameters)}
         keywords = dict(sorted(keywords.items(), key=lambda i: position.get(i[0], len(position))))
         self._leaves, self._structure = pytree.tree_flatten((args, keywords))
-        names = [*(self._parameters + [""] * len(args))[: len(args)], *keywords]
+        parameters = [*(self._parameters + [""] * len(args))[: len(args)], *keywords]
         owners = [
             name if pytree.tree_is_leaf(value) else ""
-            for name, value in zip(names, [*args, *keywords.values()], strict=True)
+            for name, value in zip(parameters, [*args, *keywords.values()], strict=True)
             for _ in pytree.tree_leaves(value)
         ]
-        # TorchScript calls an input `x.1` when the name is taken inside the graph.
-        stems = [entry.name.removesuffix(".1") for entry in self._inputs]
-        by_name = [owners.index(stem) for stem in stems if stem and stem in owners]
         tensors = [i for i, leaf in enumerate(self._leaves) if hasattr(leaf, "shape")]
+        names = [entry.name for entry in self._inputs]
+        # TorchScript calls an input `x.1` when the name is taken inside the graph.
+        stems = {name: name.removesuffix(".1") for name in names}
+        self._slots = {name: owners.index(stem) for name, stem in stems.items() if stem in owners}
+        if len(tensors) == len(names) and not (keywords and self._slots):
+            in_order = zip(self._inputs, tensors, strict=True)
+            if all(_fits(entry, self._leaves[index]) for entry, index in in_order):
+                self._slots = dict(zip(names, tensors, strict=True))
         # Traced numbers become inputs too, and TorchScript drops the inputs that go unused.
         numbers = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, int | float)]
-        if len(tensors) == len(stems) and ((args and not keywords) or len(by_name) < len(stems)):
-            order = tensors
-        elif len(by_name) == len(stems):
-            order = by_name
-        else:
-            order = self._fitting(sorted(tensors + numbers))
-        self._slots = {entry.name: i for entry, i in zip(self._inputs, order, strict=True)}
-
-    def _fitting(self, indices: list[int]) -> list[int]:
-        remaining = iter(indices)
-        order = [
-            next((i for i in remaining if _fits(entry, self._leaves[i])), -1)
-            for entry in self._inputs
-        ]
-        if -1 in order:
-            entry = self._inputs[order.index(-1)]
-            raise InputError(
-                f"the inputs: none fits {entry.name!r}, which the ONNX model takes as "
-                f"{entry.dtype.name} {list(entry.dims or ())}"
-            )
-        return order
+        free = iter(sorted({*tensors, *numbers} - set(self._slots.values())))
+        for entry in self._inputs:
+            if entry.name not in self._slots:
+                index = next((i for i in free if _fits(entry, self._leaves[i])), None)
+                if index is None:
+                    raise InputError(
+                        f"the inputs: none fits {entry.name!r}, which the ONNX model takes as "
+                        f"{entry.dtype.name} of shape {list(entry.dims or ())}"
+                    )
+                self._slots[entry.name] = index
 
     @contextmanager
     def running(self, taps: Collection[str] | None) -> Iterator[Run]:

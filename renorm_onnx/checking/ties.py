@@ -21,11 +21,6 @@ from renorm_onnx.runtime.signature import is_float
 __all__ = ["settle_ties"]
 
 _DRAWS = 8  # Each is run with both signs.
-_DECIDERS = {
-    *("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"),
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Sign"),
-}
 
 
 def settle_ties(
@@ -38,7 +33,7 @@ def settle_ties(
 ) -> list[dict[str, Any]] | None:
     """`actual` with the reference's value wherever a tie decides; None if nothing can tie."""
     flow = candidate.flow
-    deciders = {name: node for name, node in flow.producer.items() if _decides(node)}
+    deciders = flow.deciders()
     if flow.downstream(deciders).isdisjoint(failed):
         return None
     reads = dict.fromkeys(n for node in deciders.values() for n in node.input if n in flow.producer)
@@ -54,21 +49,15 @@ def settle_ties(
         feeds, scores, expected, actual, settled, strict=True
     ):
         tensors = [n for n in failed if all(isinstance(o.get(n), np.ndarray) for o in (want, got))]
+        ties = {name: _Ties(want[name], got[name], tolerance) for name in tensors}
         for jitter in _jitters({name: score[name] for name in types}, tolerance):
             open_names = [name for name in tensors if not np.array_equal(result[name], want[name])]
             if not open_names:
                 break
             moved = runner(candidate.fitted(feed) | jitter)
             for name in open_names:
-                result[name] = _settle(want[name], got[name], moved[name], result[name])
+                result[name] = ties[name].settle(moved[name])
     return settled
-
-
-def _decides(node: onnx.NodeProto) -> bool:
-    if node.op_type == "Cast":
-        target = next((a.i for a in node.attribute if a.name == "to"), onnx.TensorProto.FLOAT)
-        return onnx.helper.tensor_dtype_to_np_dtype(target).kind in "iu"
-    return node.op_type in _DECIDERS or (node.op_type == "MaxPool" and len(node.output) == 2)
 
 
 def _is_rounded(value: Any) -> bool:
@@ -110,12 +99,31 @@ def _jitters(scores: Mapping[str, Array], tolerance: float) -> Iterator[Feed]:
             yield {f"{n}/jitter": np.asarray(sign * v, scores[n].dtype) for n, v in noise.items()}
 
 
-def _settle(want: Array, got: Array, moved: Array, result: Array) -> Array:
-    if not want.shape == got.shape == moved.shape:  # A tie can decide how many boxes survive.
-        return moved if moved.shape == want.shape != result.shape else result
-    if is_float(want.dtype):
-        with np.errstate(invalid="ignore"):
-            undecided = np.abs(widened(want) - got) <= 1.5 * np.abs(widened(moved) - got)
-    else:
-        undecided = moved != got
-    return np.where(undecided, want, result).astype(result.dtype)
+class _Ties:
+    """An element is excused once the jitter gives it the reference's value.
+
+    A tie among many could take long to do so. An element that has taken three values counts as one.
+    """
+
+    def __init__(self, want: Array, got: Array, tolerance: float) -> None:
+        self._want, self._got, self._tolerance = want, got, tolerance
+        self._second = self._result = got
+
+    def settle(self, moved: Array) -> Array:
+        want, got = self._want, self._got
+        if not want.shape == got.shape == moved.shape:  # A tie can decide how many boxes survive.
+            if moved.shape == want.shape != self._result.shape:
+                self._result = moved
+            return self._result
+        third = (moved != got) & (self._second != got) & (moved != self._second)
+        self._second = np.where(self._second == got, moved, self._second)
+        if is_float(want.dtype):
+            wide = widened(want)
+            reach = self._tolerance * np.abs(wide[np.isfinite(wide)]).max(initial=0.0)
+            with np.errstate(invalid="ignore"):
+                gap, movement = np.abs(wide - got), np.abs(widened(moved) - got)
+                excused = (third | (np.abs(wide - moved) <= reach)) & (gap <= 2 * movement)
+        else:
+            excused = (moved == want) | third
+        self._result = np.where(excused, want, self._result).astype(got.dtype)
+        return self._result

@@ -28,9 +28,8 @@ class Tolerances:
         """The coarsest float type on the way, in either model."""
         types = set(self.module_types or ())
         for flow in self.flows:
-            types.update(
-                flow.precision.values() if output is None else [flow.precision.get(output)]
-            )
+            known = flow.precision
+            types.update(known.values() if output is None else [known.get(output, "")])
         return next((name for name in _DEFAULTS if name in types), "float32")
 
     @property

@@ -1,0 +1,112 @@
+import weakref
+
+import numpy as np
+import pytest
+
+from renorm_onnx import fold, verify
+from renorm_onnx.checking import comparison, subjects
+from tests.checking.graphs import mlp, parse, scaled
+
+RESIDUAL = """g (float[N, 8] x) => (float[N, 8] y) {
+    a = MatMul(x, w1) b = Relu(a) c = MatMul(b, w2) d = Add(x, c) y = MatMul(d, w3) }"""
+
+
+def residual():
+    return scaled(parse(RESIDUAL, w1=(8, 8), w2=(8, 8), w3=(8, 8)), "w2", 1e-4)
+
+
+def renamed(model):
+    keep = {"x", "y", *(tensor.name for tensor in model.graph.initializer)}
+    for node in model.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name if name in keep else f"other_{name}" for name in names]
+    return model
+
+
+@pytest.mark.parametrize("rename", [lambda model: model, renamed])
+@pytest.mark.parametrize("factor", [1.002, 1.5, -1, np.nan])
+@pytest.mark.parametrize(
+    ("weight", "layer"), [("w1", "node_a"), ("w2", "node_c"), ("w3", "node_y")]
+)
+def test_the_faulty_layer_is_named(rename, factor, weight, layer):
+    result = verify(mlp(), rename(scaled(mlp(), weight, factor)))
+    assert not result and result.first_layer.name == layer
+    assert layer in str(result) and weight in result.first_layer.sources
+
+
+@pytest.mark.parametrize(("weight", "layer"), [("w1", "node_a"), ("w2", "node_c")])
+def test_a_fault_that_a_residual_sum_damps_is_caught(weight, layer):
+    result = verify(residual(), scaled(residual(), weight, 1.002))
+    assert result.max_error < 1e-5
+    assert not result and result.first_layer.name == layer
+
+
+def test_a_fault_behind_a_saturated_softmax_is_caught():
+    text = "g (float[N, 8] x) => (float[N, 4] y) { a = Gemm(x, w, b) y = Softmax(a) }"
+    model = parse(text, w=(8, 4), b=[20, 0, 0, 0])
+    result = verify(model, scaled(model, "w", 1.002))
+    assert result.max_error < 1e-5 and result.first_layer.name == "node_a"
+
+
+@pytest.mark.parametrize("model", [mlp(), residual()])
+@pytest.mark.parametrize("factor", [1.002, 1.5])
+def test_the_tolerance_that_would_pass_does(model, factor):
+    faulty = scaled(model, "w1", factor)
+    tolerance = verify(model, faulty).passing_tolerance
+    assert verify(model, faulty, rtol=tolerance)
+    assert not verify(model, faulty, rtol=tolerance / 1.2)
+
+
+@pytest.mark.parametrize("factor", [1.0005, 1.02, 3, 1e3])
+def test_a_scale_moved_across_layers_is_no_fault(factor):
+    assert verify(mlp(), scaled(scaled(mlp(), "w2", factor), "w3", 1 / factor))
+
+
+@pytest.mark.parametrize("between", ["Identity", "Relu", "Sigmoid"])
+@pytest.mark.parametrize("factor", [1.0005, 3])
+def test_a_name_reused_for_normalized_values_is_no_fault(between, factor):
+    head = "g (float[N, 8] x) => (float[N, 8] y)"
+    model = parse(
+        f"{head} {{ a = MatMul(x, w) n = Mul(a, k) y = {between}(n) }}", w=(8, 8), k=factor
+    )
+    fused = scaled(parse(f"{head} {{ a = MatMul(x, w) y = {between}(a) }}", w=(8, 8)), "w", factor)
+    assert verify(model, fused) and verify(fused, model)
+
+
+def test_a_norm_folded_across_a_concat_leaves_both_layers_under_suspicion():
+    text = """g (float[N, 8] x) => (float[N, 16] y) {
+        a = MatMul(x, p) b = MatMul(x, q) c = Concat<axis=1>(a, b) n = Mul(c, k) y = Relu(n) }"""
+    model = parse(text, p=(8, 8), q=(8, 8), k=np.linspace(2, 3, 16))
+    folded = fold(model).model
+    for node in (node for node in folded.graph.node if node.op_type in ("MatMul", "Gemm")):
+        assert node.name in str(verify(model, scaled(folded, node.input[1], 1.002)).first_layer)
+
+
+def test_large_inputs_are_sampled_in_several_passes(monkeypatch):
+    monkeypatch.setattr(comparison, "_TAP_BYTES", 1)
+    body = " ".join(f"t{i + 1} = Add(t{i}, k)" for i in range(40))
+    text = f"g (float[N, 8] t0) => (float[N, 8] y) {{ {body} m = MatMul(t40, w) y = Relu(m) }}"
+    model = parse(text, k=0.1, w=(8, 8))
+    result = verify(model, scaled(model, "w", 1.002))
+    assert result.first_layer.name == "node_m" and len(result.layers) == 42
+
+
+def test_one_session_is_open_at_a_time(monkeypatch):
+    opened, open_runner = [], subjects.open_runner
+
+    def watched(*args, **options):
+        assert all(earlier() is None for earlier in opened)
+        runner = open_runner(*args, **options)
+        opened.append(weakref.ref(runner))
+        return runner
+
+    monkeypatch.setattr(subjects, "open_runner", watched)
+    half = mlp("float16", np.float16)
+    assert not verify(half, scaled(half, "w2", 2)) and len(opened) == 4
+
+
+def test_the_plot_treats_names_as_text(tmp_path):
+    faulty = scaled(mlp(), "w2", 1.002)
+    faulty.graph.node[2].name = r"$\broken{$"
+    verify(mlp(), faulty).plot(tmp_path / "errors.png")
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
