@@ -51,4 +51,5 @@ def command(source: Path, output: Path, fold: bool, no_verify: bool, as_json: bo
         print_line(folded.report.summary)
         if folded.unverified:
             print_line(f"The fold is unverified: {folded.unverified}")
+            print_line("To verify it, first run: renorm-onnx fold IN -o OUT --inputs DATA.npz")
     print_line(f"Wrote {output}.")

@@ -72,6 +72,7 @@ class Example:
     output_names: list[str]
     batched_inputs: tuple[int, ...] = ()
     batched_outputs: tuple[int, ...] = ()
+    output_ranks: tuple[int, ...] = ()
     batch: int = 0  # A size for the batch that no other axis of the inputs has.
     notes: list[str] = field(default_factory=list)
 
@@ -100,7 +101,10 @@ def study(
     if dynamic_batch and not found:
         example.notes.append("the model runs at no other batch size, so the batch is fixed")
     following = tuple(i for i, (_, t) in enumerate(outputs) if found and t.shape[:1] == (batch,))
-    return replace(example, batched_inputs=batched, batched_outputs=following, batch=batch)
+    ranks = tuple(tensor.ndim for _, tensor in outputs)
+    return replace(
+        example, batched_inputs=batched, batched_outputs=following, output_ranks=ranks, batch=batch
+    )
 
 
 def returning_tensors(model: torch.nn.Module) -> AbstractContextManager[object]:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from renorm_onnx.errors import InputError, one_line
-from renorm_onnx.runtime.inputs import MAX_GENERATED_ELEMENTS, _read_arrays
+from renorm_onnx.runtime.inputs import MAX_GENERATED_ELEMENTS, read_arrays
 
 __all__ = ["build_model", "example_arguments"]
 
@@ -76,8 +76,8 @@ def _generate(
 
 
 def _read(file: Path) -> list[tuple[str | None, torch.Tensor]]:
-    content = _read_arrays(file, [])
-    arrays = {"arr_0": content} if isinstance(content, np.ndarray) else dict(content)
+    content = read_arrays(file)
+    arrays = {"arr_0": content} if isinstance(content, np.ndarray) else content
     try:
         return [
             (None if name.startswith("arr_") else name, torch.from_numpy(array))

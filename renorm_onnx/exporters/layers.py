@@ -6,17 +6,15 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
 from renorm_onnx.errors import InputError
 from renorm_onnx.nn.layers import BatchRenorm
-from renorm_onnx.nn.schedule import Schedule
 from renorm_onnx.runtime.inputs import as_array
 
-__all__ = ["STATISTICS", "Layer", "adapting", "find_layers", "replacing_normalize"]
+__all__ = ["STATISTICS", "Layer", "find_layers", "replacing_normalize"]
 
 STATISTICS = ("running_mean", "running_std")
 
@@ -98,42 +96,3 @@ def replacing_normalize(
     finally:
         for layer in layers:
             vars(layer.module).pop("normalize", None)
-
-
-@contextmanager
-def adapting(model: torch.nn.Module, layers: Collection[Layer]) -> Iterator[None]:
-    """Make `model`, which returns a tuple, compute what its training form does.
-
-    In each forward pass, fresh twins of `layers` train, and their statistics join the outputs.
-    """
-    twins: dict[str, BatchRenorm] = {}
-
-    def start(*_: Any) -> None:
-        twins.update((layer.name, _twin(layer)) for layer in layers)
-
-    def normalize(layer: Layer, x: torch.Tensor, mask: None = None) -> torch.Tensor:
-        return twins[layer.name].normalize(x)
-
-    def extend(_model: Any, _args: Any, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*outputs, *(getattr(twin, key) for twin in twins.values() for key in STATISTICS))
-
-    with (
-        replacing_normalize(layers, normalize),
-        model.register_forward_pre_hook(start),
-        model.register_forward_hook(extend),
-    ):
-        yield
-
-
-def _twin(layer: Layer) -> BatchRenorm:
-    settings, std = layer.settings, layer.module.running_std
-    twin = BatchRenorm(
-        len(std),
-        eps=settings["epsilon"],
-        momentum=settings["momentum"],
-        device=std.device,
-        dtype=std.dtype,
-        schedule=Schedule.constant(settings["r_max"], settings["d_max"]),
-    )
-    twin.load_state_dict(layer.values | {"num_batches_tracked": twin.num_batches_tracked})
-    return twin

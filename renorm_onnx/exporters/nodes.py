@@ -11,16 +11,17 @@ from typing import Any
 
 import onnx
 import onnx.inliner
+import onnx.version_converter
 from onnx import helper, numpy_helper
 
-from renorm_onnx.errors import InputError
+from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.exporters.example import Example
 from renorm_onnx.exporters.layers import STATISTICS, Layer
 from renorm_onnx.exporters.tracers import BATCH, MARKERS
 from renorm_onnx.graph.model import Model, copy_of
-from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes
+from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes, opset_of
 from renorm_onnx.op.definition import DOMAIN, TRAINING
-from renorm_onnx.op.function import attach_functions
+from renorm_onnx.op.function import allow_functions, attach_functions
 from renorm_onnx.runtime.inputs import as_array
 
 __all__ = ["finish"]
@@ -29,22 +30,54 @@ _SCOPES = "pkg.torch.onnx.name_scopes"
 
 
 def finish(
-    traced: Model, example: Example, layers: Mapping[str, Layer], *, parameters_as_inputs: bool
+    traced: Model,
+    example: Example,
+    layers: Mapping[str, Layer],
+    *,
+    opset: int | None,
+    parameters_as_inputs: bool,
 ) -> tuple[Model, list[Layer]]:
     """The finished model, and the layers that it calls, in the order of their first calls."""
     proto = copy_of(traced.proto)
     if any(node.domain == MARKERS for f in proto.functions for node in nested_nodes(f.node)):
         proto = onnx.inliner.inline_local_functions(proto)  # A function sees no initializers.
+    if layers:
+        allow_functions(proto)
     _restore_unused_inputs(proto.graph, example)
     _name_batch(proto.graph, example)
     _name_nodes(proto)
     _strip_metadata(proto)
+    if opset is not None and opset_of(proto) not in (opset, 0):
+        proto = _converted(proto, opset)
     called = _Markers(proto, layers, parameters_as_inputs).complete()
     imports = [entry for entry in proto.opset_import if entry.domain != MARKERS]
     del proto.opset_import[:]
     proto.opset_import.extend(imports)
     attach_functions(proto)
     return traced.with_proto(proto), called
+
+
+def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    proto = onnx.inliner.inline_local_functions(proto)  # The converter drops functions.
+    for node in all_nodes(proto):
+        if node.op_type == "Reshape" and opset < 14:
+            del node.attribute[
+                :
+            ]  # allowzero, which dynamo always sets and only empty tensors need.
+    try:
+        converted = onnx.version_converter.convert_version(proto, opset)
+        onnx.checker.check_model(converted)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.checker.ValidationError,
+    ) as error:
+        cause = one_line(error).rpartition("failed: ")[2]
+        raise InputError(
+            f"cannot convert this model from opset {opset_of(proto)} to {opset}: {cause}. "
+            "Without conversion, dynamo writes opsets from 18 up, and torchscript 7 to 20"
+        ) from error
+    return converted
 
 
 class _Markers:

@@ -15,14 +15,15 @@ from renorm_onnx.errors import InputError, MismatchError, extra
 with extra("torch"):
     import torch
 
-from renorm_onnx.exporters.example import Call, Example, returning_tensors, study
-from renorm_onnx.exporters.layers import Layer, adapting, find_layers
+from renorm_onnx.exporters.example import Call, returning_tensors, study
+from renorm_onnx.exporters.layers import find_layers
 from renorm_onnx.exporters.nodes import finish
 from renorm_onnx.exporters.tracers import EXPORTERS, trace
+from renorm_onnx.exporters.verifying import verify_export
+from renorm_onnx.folding import fold_model
 from renorm_onnx.graph.files import staging
 from renorm_onnx.graph.loading import load
 from renorm_onnx.graph.saving import save
-from renorm_onnx.graph.walk import opset_of
 
 if TYPE_CHECKING:
     from renorm_onnx.checking import Verification
@@ -118,17 +119,19 @@ def export(
             replace(load(folder / "traced.onnx"), label=str(target)),
             example,
             layers,
+            opset=options.get("opset_version"),
             parameters_as_inputs=bool(options.get("keep_initializers_as_inputs")),
         )
-        _check_opset(opset_of(exported.proto), options.get("opset_version"))
         if fold:
-            from renorm_onnx.folding import fold_model
-
             exported, report = fold_model(exported)
 
         def check(staged: Path) -> None:
             nonlocal verification
-            verification = _verify(model, example, called, staged, str(target))
+            logger.info("verifying against PyTorch")
+            written = replace(load(staged), label=str(target))
+            verification = verify_export(model, example, called, written)
+            if not verification:
+                raise MismatchError(verification)
 
         logger.info("writing %s", target)
         save(exported, target, check=check if verify else None, external_data=bool(external_data))
@@ -170,25 +173,3 @@ def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
             if module.training != mode:
                 module.train(mode)
             module.training = mode
-
-
-def _check_opset(written: int, wanted: int | None) -> None:
-    if wanted is not None and written not in (wanted, 0):
-        raise InputError(
-            f"the dynamo exporter could not convert this model from opset {written} to {wanted}; "
-            "the torchscript exporter writes opsets below 18 directly"
-        )
-
-
-def _verify(
-    model: torch.nn.Module, example: Example, layers: list[Layer], staged: Path, label: str
-) -> Verification:
-    from renorm_onnx.checking import verify
-
-    logger.info("verifying against PyTorch")
-    candidate = replace(load(staged), label=label)
-    with returning_tensors(model), adapting(model, [layer for layer in layers if layer.adapts]):
-        verification = verify(model, candidate, example.call.args, kwargs=example.call.kwargs)
-    if not verification:
-        raise MismatchError(verification)
-    return verification

@@ -27,6 +27,7 @@ BATCH = "batch"
 MARKERS = f"{DOMAIN}.marker"  # Their domain.
 
 _OPERATOR = f"{MARKERS}::{INFERENCE}"
+_FIRST_DYNAMO_OPSET = 18
 _Options = dict[str, Any]
 
 
@@ -74,6 +75,9 @@ def _dynamo(model: torch.nn.Module, example: Example, path: Path, options: _Opti
         for position in example.batched_inputs:
             shapes[call.tensors[position]] = {0: torch.export.Dim.AUTO}
         options = options | {"dynamic_shapes": shapes.dynamic_shapes(model, call.args, call.kwargs)}
+    if (options.get("opset_version") or _FIRST_DYNAMO_OPSET) < _FIRST_DYNAMO_OPSET:
+        # Converted later: PyTorch tries before constants are folded, and mostly gives up.
+        options = options | {"opset_version": _FIRST_DYNAMO_OPSET}
     # Without keywords, a dict at the end of the arguments would be taken for them.
     args = call.args if call.kwargs else (*call.args, {})
     program: Any = torch.onnx.export(model, args, kwargs=call.kwargs, dynamo=True, **options)

@@ -20,7 +20,13 @@ from renorm_onnx.op.definition import (
     VERSION,
 )
 
-__all__ = ["attach_functions", "make_function", "missing_functions", "remove_functions"]
+__all__ = [
+    "allow_functions",
+    "attach_functions",
+    "make_function",
+    "missing_functions",
+    "remove_functions",
+]
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 _FALLBACK_OPSET = 17  # For a model that has no standard operator, and so no opset of its own.
@@ -57,6 +63,16 @@ def attach_functions(model: onnx.ModelProto) -> None:
     if all(entry.domain != DOMAIN for entry in model.opset_import):
         model.opset_import.add(domain=DOMAIN, version=VERSION)
     model.functions.extend(make_function(op_type, opset_of(model)) for op_type in missing)
+    allow_functions(model)
+
+
+def allow_functions(model: onnx.ModelProto) -> None:
+    """Raise the IR version, in place, to one that has functions."""
+    if model.ir_version < 4:  # Its constants are listed as inputs, which would now be overridable.
+        constants = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value for value in model.graph.input if value.name not in constants]
+        del model.graph.input[:]
+        model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
 
 

@@ -16,6 +16,7 @@ from renorm_onnx.errors import RunError, extra
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.walk import STANDARD_DOMAINS, all_nodes, opset_of
 from renorm_onnx.runtime.session import as_run_error, with_functions
+from renorm_onnx.runtime.signature import inputs_of
 
 with extra("mlir"):
     import iree.compiler
@@ -58,15 +59,20 @@ def open_iree(model: Model, threads: int | None) -> Callable[[Mapping[str, Any]]
     context = iree.runtime.SystemContext(config=config)
     context.add_vm_module(iree.runtime.VmModule.copy_buffer(context.instance, binary))
     function = context.modules.module[_entry_point(model.proto.graph)]
-    constants = {tensor.name for tensor in model.proto.graph.initializer}
-    names = [value.name for value in model.proto.graph.input if value.name not in constants]
+    inputs = [entry for entry in inputs_of(model) if entry.default is None]
+    names = [entry.name for entry in inputs]
 
     def execute(feed: Mapping[str, Any]) -> list[Any]:
         if set(feed) != set(names):
             raise ValueError(f"its inputs are {names}, not {list(feed)}")
+        sizes: dict[str, int] = {}  # Compiled code takes it on trust that these agree.
+        for entry in inputs:
+            for dim, size in zip(entry.dims or (), np.shape(feed[entry.name]), strict=False):
+                if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
+                    raise ValueError(f"dimension {dim!r} is given as {sizes[dim]} and as {size}")
         results = function(*(np.asarray(feed[name], order="C") for name in names))
         # Copied, because a view of IREE's buffer must not outlive the device.
-        return [np.array(r) for r in (results if isinstance(results, tuple) else [results])]
+        return [r.to_host().copy() for r in (results if isinstance(results, tuple) else [results])]
 
     return execute
 

@@ -76,7 +76,7 @@ def test_export_from_the_current_folder_with_integer_inputs(factory, monkeypatch
 
 
 def test_export_the_training_form_under_a_chosen_input_name():
-    call(f"{EXPORT} models:mlp --shape pixels=4x64 --training")
+    call(f"{EXPORT} models:mlp --shape pixels=1x64 --training")
     assert {node.op_type for node in our_nodes("out.onnx")} == {"BatchRenormTraining"}
     assert onnx.load("out.onnx").graph.input[0].name == "pixels"
 

@@ -38,7 +38,7 @@ def test_stock_iree_compiles_it_with_a_dynamic_batch(exporter, fold, tmp_path):
     function = compile_and_load(tmp_path / "model.mlir")
     for batch in (1, 5):
         x = torch.randn(batch, 1, 8, 8)
-        assert_matches(np.array(function(x.numpy())), model(x), 1e-4)
+        assert_matches(function(x.numpy()).to_host(), model(x), 1e-4)
 
 
 def shaped(op_type, shape, dtype, opset=18, **attributes):
@@ -98,4 +98,4 @@ def test_pretrained_resnet18(exporter, fold, tmp_path):
     model, x = models.resnet18(pretrained=True).eval(), torch.randn(2, 3, 224, 224)
     export(model, x[:1], tmp_path / "brn.onnx", exporter=exporter)
     to_mlir(tmp_path / "brn.onnx", tmp_path / "model.mlir", fold=fold)
-    assert_matches(np.array(compile_and_load(tmp_path / "model.mlir")(x.numpy())), model(x), 1e-4)
+    assert_matches(compile_and_load(tmp_path / "model.mlir")(x.numpy()).to_host(), model(x), 1e-4)

@@ -164,10 +164,10 @@ def test_a_layer_by_itself(exporter, path):
 
 @pytest.mark.parametrize(
     ("exporter", "opset"),
-    [("torchscript", 7), ("torchscript", 13), ("dynamo", 17), ("dynamo", 23)],
+    [("torchscript", 7), ("torchscript", 13), ("dynamo", 13), ("dynamo", 23)],
 )
 def test_opset_choice(exporter, opset, path):
-    model, x = small_cnn()[:5], torch.randn(2, 3, 8, 8)
+    model, x = trained(models.cnn(widths=(32, 8))), torch.randn(2, 1, 8, 8)
     export(model, x, path, exporter=exporter, opset_version=opset)
     proto = onnx.load(path)
     assert {e.domain: e.version for e in proto.opset_import} == {"": opset, "ai.renorm": 1}
@@ -227,6 +227,17 @@ def test_a_model_of_fixed_batch_says_so(exporter, path):
     result = export(OneAtATime(BatchRenorm1d(3)), torch.randn(1, 3), path, exporter=exporter)
     assert dims(onnx.load(path).graph.input[0]) == [1, 3]
     assert "batch is fixed" in result.notes[0]
+
+
+class Squeezing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+def test_a_model_that_squeezes_its_batch_says_so(path):
+    model, x = trained(Squeezing(BatchRenorm1d(3))), torch.randn(5, 3, 1)
+    assert "squeeze" in export(model, x[:1], path).notes[0]
+    assert_matches(run(path, x)[0], model(x))
 
 
 def test_static_batch(path):
@@ -312,10 +323,10 @@ def test_bad_arguments(change, message, path):
         export(**arguments | change)
 
 
-@both
-def test_fold(exporter, path):
-    model, x = small_cnn(), torch.randn(2, 3, 8, 8)
-    result = export(model, x, path, exporter=exporter, fold=True)
+@pytest.mark.parametrize("options", [{}, QUICK, QUICK | {"opset_version": 8}])
+def test_fold(options, path):
+    model, x = small_cnn()[:5], torch.randn(2, 3, 8, 8)
+    result = export(model, x, path, fold=True, **options)
     assert (len(result.report.folded), len(result.report.stayed)) == (2, 0)
     assert b"ai.renorm" not in path.read_bytes()
     assert_matches(run(path, x)[0], model(x))

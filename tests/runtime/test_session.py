@@ -47,7 +47,7 @@ def test_bad_options(options, message):
 def test_failures_are_run_errors_and_print_nothing(runtime, capfd):
     with pytest.raises(RunError, match="cannot"):
         open_runner(parse("g (float[2] x) => (float[2] y) { y = local.Nope(x) }"), runtime=runtime)
-    model = parse("g (float[N] x, float[M] z) => (float[N] y) { y = Add(x, z) }")
+    model = parse("g (float[N] x, float[N] z) => (float[N] y) { y = Add(x, z) }")
     with pytest.raises(RunError, match="cannot run"):
         open_runner(model, runtime=runtime)({"x": np.ones(2, "f"), "z": np.ones(3, "f")})
     assert capfd.readouterr() == ("", "")
