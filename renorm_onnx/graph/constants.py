@@ -72,7 +72,7 @@ class Constants:
         while (node := value.producer) and node.kind == "Identity" and node in self._static:
             self.evaluated.append(node)
             value = node.inputs[0]
-        if (tensor := self._stored(value)) is not None:
+        if (tensor := value.stored) is not None:
             return self._view.model.storage(tensor)
         array = self.array(value)
         return None if array is None else InMemory(array)
@@ -82,7 +82,7 @@ class Constants:
         if not operands or not all(map(self.is_static, operands)):
             return
         self._static.add(node)
-        tensor = self._stored(operands[0]) if node.kind in ("Cast", "CastLike") else None
+        tensor = operands[0].stored if node.kind in ("Cast", "CastLike") else None
         widens_codes = tensor is not None and tensor.data_type in _CODE_TYPES
         if (
             node.kind == "DequantizeLinear"
@@ -90,11 +90,6 @@ class Constants:
             or self._dequantized.intersection(operands)
         ):
             self._dequantized.add(node.outputs[0])
-
-    @staticmethod
-    def _stored(value: Value) -> onnx.TensorProto | None:
-        node = value.producer
-        return node.attribute("value") if node and node.kind == "Constant" else value.initializer
 
     def _evaluate(self, wanted: Value) -> Array | None:
         pending = [wanted]
@@ -113,7 +108,7 @@ class Constants:
     def _compute(self, value: Value, node: Node | None) -> Array | None:
         if node is not None:
             self.evaluated.append(node)
-        if (tensor := self._stored(value)) is not None:
+        if (tensor := value.stored) is not None:
             size = math.prod(tensor.dims)
             return self._view.model.array(tensor) if self._afford(size) else None
         if node is None:

@@ -24,6 +24,7 @@ class Scope:
     address: tuple[int, ...] = ()
     nodes: list[Node] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
+    ports: set[str] = field(default_factory=set)  # The names of its inputs.
 
     def find(self, name: str) -> Value | None:
         scope: Scope | None = self
@@ -53,6 +54,12 @@ class Value(gs.Variable):
     @property
     def producer(self) -> Node | None:
         return self.inputs[0] if self.inputs else None
+
+    @property
+    def stored(self) -> onnx.TensorProto | None:
+        """The tensor of an initializer or of a Constant node."""
+        node = self.producer
+        return node.attribute("value") if node and node.kind == "Constant" else self.initializer
 
     @property
     def readers(self) -> list[Node]:

@@ -17,7 +17,7 @@ from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.external import DataFolder
 from renorm_onnx.graph.model import INLINE_ELEMENTS, Model
 from renorm_onnx.graph.storage import Embedded, Storage
-from renorm_onnx.graph.walk import all_nodes, all_tensors
+from renorm_onnx.graph.walk import TOO_DEEP, all_nodes, all_tensors
 from renorm_onnx.op.definition import DOMAIN, VERSION, node_fault
 
 __all__ = ["Source", "load", "read_proto"]
@@ -39,6 +39,14 @@ def load(source: Source) -> Model:
     """Check `source` and split it into skeleton and weights. External data is not read."""
     if isinstance(source, Model):
         return source
+    try:
+        return _load(source)
+    except DecodeError as error:  # Copying a message parses it, so this is not only for files.
+        label = source if isinstance(source, str | os.PathLike) else "the model"
+        raise InputError(f"{label}: {TOO_DEEP}") from error
+
+
+def _load(source: Source) -> Model:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         return _split(read_proto(path), str(path), path)
@@ -76,7 +84,9 @@ def _parse(content: mmap.mmap) -> onnx.ModelProto | None:
     try:
         with memoryview(content) as view:
             proto.ParseFromString(view)  # type: ignore[arg-type]
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise
         return None
     # A file cut between two fields still parses. The opsets follow the graph.
     complete = proto.HasField("graph") and (proto.opset_import or 0 < proto.ir_version < 3)

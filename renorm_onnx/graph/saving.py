@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from renorm_onnx.errors import InputError
@@ -110,7 +111,7 @@ def _locations(proto: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
 def _data_names(path: Path) -> set[str]:
     try:
         return {entry.value for entry in _locations(read_proto(path))}
-    except InputError:
+    except (InputError, DecodeError):
         return set()
 
 

@@ -17,7 +17,7 @@ from renorm_onnx.errors import InputError
 from renorm_onnx.graph.elements import Node, Scope, Value
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.storage import Storage
-from renorm_onnx.graph.walk import opset_of, subgraphs
+from renorm_onnx.graph.walk import MAX_NESTING, TOO_DEEP, opset_of, subgraphs
 
 __all__ = ["View"]
 
@@ -116,8 +116,10 @@ class View:
         self.edited.update(dict.fromkeys(value.inputs + value.outputs))
 
     def _import(self, scope: Scope) -> None:
+        if len(scope.address) > MAX_NESTING:
+            raise self._error(TOO_DEEP)
         graph, values = scope.proto, scope.values
-        inputs = {info.name for info in graph.input}
+        inputs = scope.ports = {info.name for info in graph.input}
         # From IR 4 on, an initializer that is also an input is only a default.
         overridable = inputs if self.model.proto.ir_version >= 4 else ()
         trained = len(self.model.proto.training_info) > 0

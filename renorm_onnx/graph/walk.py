@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 import onnx
 
 __all__ = [
+    "MAX_NESTING",
     "STANDARD_DOMAINS",
+    "TOO_DEEP",
     "all_graphs",
     "all_nodes",
     "all_tensors",
@@ -18,6 +20,8 @@ __all__ = [
 ]
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+MAX_NESTING = 30  # Protobuf itself gives up a level or two further down.
+TOO_DEEP = f"it nests subgraphs more than {MAX_NESTING} deep, which is the limit"
 
 _Attribute = onnx.AttributeProto
 _GRAPH, _GRAPHS = _Attribute.GRAPH, _Attribute.GRAPHS

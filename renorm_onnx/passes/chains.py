@@ -167,6 +167,8 @@ def find_chain(context: Context, node: Node, taken: Container[Node]) -> Norm | N
         [step.affine for step in steps],
         centring,
     )
+    if not norm.signal.affine.axes:
+        norm.is_incidental = not centring or len(context.shapes.outline(norm.x)[0] or ()) < 2
     if not np.isfinite(norm.signal.affine.scale + norm.signal.affine.shift).all():
         norm.obstacle = "its constants are not finite, or it divides by zero"
         norm.warnings.append(norm.obstacle)

@@ -40,7 +40,9 @@ def write_leftover(context: Context, norm: Norm) -> list[str]:
     """Returns the operators that the norm now consists of."""
     signal, view = norm.signal, context.view
     current = [node.op for node in norm.nodes]
-    if not norm.changed and (norm.is_lone or norm.form not in (CHAIN, INFERENCE)):
+    if not norm.changed and (
+        norm.is_lone or norm.is_incidental or norm.form not in (CHAIN, INFERENCE)
+    ):
         return current
     is_safe = norm.changed or (
         not norm.obstacle
@@ -49,12 +51,9 @@ def write_leftover(context: Context, norm: Norm) -> list[str]:
     )
     if is_safe and (parameters := _batch_norm_parameters(context, norm)):
         return _write_batch_norm(view, norm, parameters)
-    steps = (
-        {"Mul": signal.affine.scale}
-        if signal.affine.has_scale or not signal.affine.has_shift
-        else {}
-    )
-    steps |= {"Add": signal.affine.shift} if signal.affine.has_shift else {}
+    stored = signal.affine.rearranged(lambda values: values.astype(norm.dtype).astype(np.float64))
+    steps = {"Mul": stored.scale} if stored.has_scale or not stored.has_shift else {}
+    steps |= {"Add": stored.shift} if stored.has_shift else {}
     if norm.form == INFERENCE and not norm.changed:
         return _write_function_body(view, norm)
     if not norm.changed and not (is_safe and len(steps) < len(current)):

@@ -74,6 +74,8 @@ class Norm:
     data_index: int = 0  # Which input of the first node is the activation.
     steps: list[Affine] = field(default_factory=list)
     centring: int = 0  # How many steps it takes to subtract the mean; 0 if none does.
+    # Arithmetic with scalars that was hardly meant as a norm. It folds if it can, or is left alone.
+    is_incidental: bool = False
     obstacle: str | None = None  # Why the norm must not be touched at all.
     warnings: list[str] = field(default_factory=list)
     changed: bool = False  # Whether `signal` has outgrown what the nodes compute.
@@ -99,11 +101,6 @@ class Norm:
     @property
     def is_lone(self) -> bool:
         return self.form == CHAIN and len(self.nodes) == 1
-
-    @property
-    def is_incidental(self) -> bool:
-        """One operation with a scalar. It folds where it can, but is rarely meant as a norm."""
-        return self.is_lone and not self.signal.affine.axes and not self.subtraction
 
     def without_mean(self) -> Signal:
         """What remains once the first `centring` steps are done."""

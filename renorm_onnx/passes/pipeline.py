@@ -19,22 +19,33 @@ from renorm_onnx.passes.report import Report
 __all__ = ["fold_model"]
 
 _OPSET_FOR_BARE_MODELS = 17
+_MOST_REPEATS = 4
 
 
 def fold_model(model: Model) -> tuple[Model, Report]:
     """Fold `model`, which is not changed. If there is nothing to do, it is the result."""
+    folded, report, has_gaps = _fold_once(model)
+    # Shapes that were lost in a norm's nodes are known once those are gone.
+    for _ in range(_MOST_REPEATS if has_gaps and folded is not model else 0):
+        again, later, has_gaps = _fold_once(folded)
+        if again is folded:
+            break
+        folded, report = again, Report(report.folded + later.entries)
+    return folded, report
+
+
+def _fold_once(model: Model) -> tuple[Model, Report, bool]:
     functions = Functions(model)
-    if not functions.inlinable:
-        result, report, _ = _fold_graphs(model)
-        return result, report
     # A trial with every function inlined shows which of them the fold has to change.
-    _, report, context = _fold_graphs(functions.inline(functions.inlinable, traced=True))
+    trial = functions.inline(functions.inlinable, traced=True) if functions.inlinable else model
+    result, report, context = _fold_graphs(trial)
     if not context.view.edited:
-        return model, report
-    needed = functions.origins(
-        node.proto for node in (*context.view.edited, *context.constants.evaluated)
-    )
-    return _fold_graphs(functions.inline(needed) if needed else model)[0], report
+        result = model
+    elif trial is not model:
+        touched = (*context.view.edited, *context.constants.evaluated)
+        needed = functions.origins(node.proto for node in touched)
+        result = _fold_graphs(functions.inline(needed) if needed else model)[0]
+    return result, report, context.shapes.has_gaps
 
 
 def _fold_graphs(model: Model) -> tuple[Model, Report, Context]:

@@ -127,7 +127,7 @@ class _Search:
         else:
             also = " also" if reads and self.plan.upstream else ""
             verb = f"{also} reads" if reads else " produces"
-            raise Blocked(f"{node}{verb} {value.source_name!r} and is not linear")
+            raise Blocked(f"{node}{verb} {value.source_name!r} and does not commute with a norm")
 
     def _settle(self, node: Node) -> None:
         maps = self.plan.maps
@@ -185,6 +185,8 @@ class _Search:
 
     def _absorb(self) -> None:
         plan, norms = self.plan, self.plan.norms
+        if norms[0].is_incidental and not self.ends:
+            raise Blocked("it has no effect")
         dtypes = {norms[0].dtype}
         dtypes.update(
             end.kernel.dtype if isinstance(end, Layer) else end.dtype for end, _, _ in self.ends

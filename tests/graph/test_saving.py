@@ -1,0 +1,131 @@
+"""Writes are lossless and atomic, data file included."""
+
+import os
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import renorm_onnx
+from renorm_onnx.graph import saving
+from renorm_onnx.graph.loading import load
+from tests.passes.judging import assert_close, run
+from tests.passes.sketch import op_types, sketch
+
+
+@pytest.fixture
+def pair():
+    return sketch(
+        "a = Gemm(x, w) b = Norm70(a) r = Relu(b) y = Gemm(r, v)", x=(2, 50), w=(50, 70), v=(70, 60)
+    )
+
+
+def save_external(model, path, location=None):
+    duplicate = onnx.load_from_string(model.SerializeToString())
+    onnx.save(duplicate, path, save_as_external_data=True, location=location or f"{path.name}.data")
+    return path
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_streamed_bytes_equal_protobufs(pair, tmp_path):
+    model, _ = pair
+    model.graph.initializer[0].doc_string = "a field after the data"
+    model.graph.initializer.append(onnx.helper.make_tensor("floats", 1, [2000], np.arange(2000.0)))
+    big = onnx.numpy_helper.from_array(np.arange(3000))
+    model.graph.node.append(onnx.helper.make_node("Constant", [], ["nested"], value=big))
+    saving.save(load(model), tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx").read_bytes() == model.SerializeToString()
+    assert load(model).to_proto() == model
+
+
+@pytest.mark.parametrize("output", ["in.onnx", "résultat plié.onnx"])
+def test_external_data_stays_external(pair, tmp_path, output):
+    model, feed = pair
+    source = save_external(model, tmp_path / "in.onnx")
+    for _ in range(2):
+        result = renorm_onnx.fold(source, tmp_path / output)
+        assert set(contents(tmp_path)) == {"in.onnx", "in.onnx.data", output, f"{output}.data"}
+        for folded in (onnx.load(tmp_path / output), result.model):
+            assert op_types(folded) == ["Gemm", "Relu", "Gemm"]
+            assert_close(run(model, feed), run(folded, feed))
+
+
+def test_an_output_that_shares_the_inputs_data_leaves_it_whole(pair, tmp_path):
+    model, feed = pair
+    output = save_external(model, tmp_path / "out.onnx")
+    source = tmp_path / "in.onnx"
+    source.write_bytes(output.read_bytes())
+    renorm_onnx.fold(source, output)
+    assert op_types(onnx.load(source)) == op_types(model)
+    for path in (source, output):
+        assert_close(run(model, feed), run(onnx.load(path), feed))
+
+
+def test_the_inputs_data_file_is_no_output(pair, tmp_path):
+    source = save_external(pair[0], tmp_path / "in.onnx")
+    with pytest.raises(renorm_onnx.InputError, match="data file"):
+        renorm_onnx.fold(source, tmp_path / "in.onnx.data")
+
+
+@pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("failing_rename", range(4))
+def test_a_failure_at_any_rename_leaves_a_whole_model(
+    pair, tmp_path, monkeypatch, failure, failing_rename
+):
+    model, feed = pair
+    path, renames, replace = save_external(model, tmp_path / "m.onnx"), iter(range(9)), Path.replace
+
+    def unreliable(self, target):
+        if next(renames) == failing_rename:
+            raise failure
+        return replace(self, target)
+
+    monkeypatch.setattr(Path, "replace", unreliable)
+    try:
+        renorm_onnx.fold(path, path, verify=False)
+    except (renorm_onnx.InputError, KeyboardInterrupt):
+        assert failure is KeyboardInterrupt or op_types(onnx.load(path)) == op_types(model)
+    assert_close(run(model, feed), run(onnx.load(path), feed))
+    assert not [name for name in os.listdir(tmp_path) if name.startswith(".")]
+
+
+def test_a_failed_verification_writes_nothing(pair, tmp_path):
+    source = save_external(pair[0], tmp_path / "in.onnx")
+    save_external(pair[0], tmp_path / "out.onnx")
+    before = contents(tmp_path)
+    with pytest.raises(renorm_onnx.MismatchError):
+        renorm_onnx.fold(source, tmp_path / "out.onnx", rtol=0)
+    assert contents(tmp_path) == before
+
+
+def test_a_model_that_outgrows_one_file_gets_a_data_file(pair, tmp_path, monkeypatch):
+    model, feed = pair
+    monkeypatch.setattr(saving, "SINGLE_FILE_LIMIT", 20_000)
+    renorm_onnx.fold(model, tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx").stat().st_size < 20_000
+    assert_close(run(model, feed), run(onnx.load(tmp_path / "out.onnx"), feed))
+
+
+def test_external_weights_are_streamed(tmp_path):
+    body = "a = Norm3000(x) b = Gemm(a, w) y = Norm3000(b)"
+    model, feed = sketch(body, x=(2, 3000), w=(3000, 3000))
+    source = save_external(model, tmp_path / "in.onnx")
+    tracemalloc.start()
+    renorm_onnx.fold(source, tmp_path / "out.onnx", verify=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3000 * 3000 * 4 / 2
+    assert_close(run(model, feed), run(onnx.load(tmp_path / "out.onnx"), feed))
+
+
+def test_a_private_output_stays_private(pair, tmp_path):
+    path = save_external(pair[0], tmp_path / "m.onnx")
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
+    renorm_onnx.fold(path, path, verify=False)
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
