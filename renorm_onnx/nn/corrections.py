@@ -23,14 +23,14 @@ __all__ = ["correct"]
 
 
 def correct(
-    layer: BatchRenorm, mean: Tensor, std: Tensor, count: Tensor | None
+    layer: BatchRenorm, mean: Tensor, std: Tensor, count: Tensor | None, compiling: bool
 ) -> tuple[Tensor, Tensor]:
     """r and d for detached batch statistics, which hold a value per microbatch and channel."""
     buffers: Any = layer._buffers  # Module.__getattr__ costs as much as a tensor operation.
     state = buffers["running_mean"], buffers["running_std"], buffers["num_batches_tracked"]
     arguments = (mean, std, count, *state, layer.clip_counts, layer.momentum)
     plan = layer.schedule
-    if not torch.compiler.is_compiling():
+    if not compiling:
         return once(id(layer), _step, *arguments, plan, mean.is_cpu)
     if torch.compiler.is_exporting():
         return _step(*arguments, plan, False)
@@ -51,31 +51,37 @@ def _step(
     on_host: bool,
 ) -> tuple[Tensor, Tensor]:
     """Unless `on_host`, no value is read back, since that would stall an accelerator."""
-    in_rows = count is not None or mean.shape != running_mean.shape
+    in_rows = count is not None or mean.numel() != running_mean.numel()
     if in_rows:
-        mean, std = mean.view(-1, len(running_mean)), std.view(-1, len(running_mean))
+        mean, std = mean.view(-1, running_mean.numel()), std.view(-1, running_mean.numel())
     step: Any = steps.item() if on_host else steps.to(mean.dtype)
     r_max, d_max = schedule.limits(step)
-    free_r, free_d = std / running_std, (mean - running_mean).div_(running_std)
-    r, d = free_r.clamp(1 / r_max, r_max), free_d.clamp(-d_max, d_max)
-
+    r, d = std.div(running_std), mean.sub(running_mean).div_(running_std)
     if clip_counts is not None:
         seen = std.isfinite() if count is None else std.isfinite() & (count.view_as(std) > 0)
-        flags = torch.stack((seen, seen & (r != free_r), seen & (d != free_d)))
+        flags = torch.stack(
+            (seen, seen & ((r > r_max) | (r < 1 / r_max)), seen & (d.abs() > d_max))
+        )
         clip_counts.add_(flags.flatten(1).sum(1).to(clip_counts.device))
+    r.clamp_(1 / r_max, r_max)
+    d.clamp_(-d_max, d_max)
+
     if in_rows:
-        # With no values at all the shares are NaN, and the batch is passed over below.
-        weights = torch.ones_like(mean) if count is None else count.view_as(mean)
-        shares = weights / weights.sum(0)
-        mean, std = (mean * shares).sum(0), (std * shares).sum(0)
         r, d = r.view(-1), d.view(-1)
+        if count is None:
+            mean, std = mean.mean(0), std.mean(0)
+        else:
+            # With no values at all the shares are NaN, and the batch is passed over below.
+            counts = count.view_as(mean)
+            shares = counts / counts.sum(0)
+            mean, std = (mean * shares).sum(0), (std * shares).sum(0)
 
     # An inf or NaN anywhere in the batch, or in its mean, shows in std.
     if not on_host:
         usable = std.isfinite().all()
         mean, std = mean.where(usable, running_mean), std.where(usable, running_std)
         steps.add_(usable)
-    elif math.isfinite(std.sum().item()):
+    elif math.isfinite(std.dot(std).item()):
         steps.fill_(step + 1)
     else:
         return r, d

@@ -78,8 +78,8 @@ def _from_torchrl(module: Any, base: type, names: set[str]) -> Source:
 def _from_sb3(module: Any, base: type, names: set[str]) -> Source:
     state = _from_variance(module.ra_mean, module.ra_var, module.steps, module.eps)
     schedule = Schedule(module.rmax, module.dmax, *[module.warmup_steps] * 3)
-    parameters = (module.scale, module.bias) if module.affine else (None, None)
-    return Source(base, (2, 3), *parameters, *state, schedule, names)
+    weight, bias = (module.scale, module.bias) if module.affine else (None, None)
+    return Source(base, (2, 3), weight, bias, *state, schedule, names)
 
 
 def _from_avalanche(module: Any, base: type, names: set[str]) -> Source:
@@ -115,9 +115,13 @@ def _from_variance(
     return mean, std, steps, bool(steps or mean.any() or (var != 1).any())
 
 
-def adopt_state(state: dict[str, Any], prefix: str, eps: float, schedule_end: int) -> None:
+def adopt_state(
+    state: dict[str, Any], prefix: str, eps: float, affine: bool, schedule_end: int
+) -> None:
     """Rewrite one layer's entries from BatchNorm's, torchrl's or sb3-contrib's form to ours."""
     if f"{prefix}ra_var" in state:
+        for unused in () if affine else ("scale", "bias"):  # sb3-contrib saves them regardless.
+            state.pop(prefix + unused, None)
         for theirs, ours in _SB3_NAMES.items():
             if prefix + theirs in state:
                 state[prefix + ours] = state.pop(prefix + theirs)

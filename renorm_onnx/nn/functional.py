@@ -7,14 +7,23 @@ formula itself, which also gives the second derivatives that those kernels lack.
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
 from renorm_onnx.nn.corrections import correct
-from renorm_onnx.nn.moments import Moments, along_channels, measure, other_axes, plain_strides, widen
+from renorm_onnx.nn.moments import (
+    Moments,
+    along_channels,
+    measure,
+    other_axes,
+    plain_strides,
+    widen,
+)
 
 if TYPE_CHECKING:
     from renorm_onnx.nn.layers import BatchRenorm
@@ -63,21 +72,27 @@ def _normalize(
     layer: BatchRenorm, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None
 ) -> Tensor:
     group, eps = layer.peers(), layer.eps
-    if torch.compiler.is_compiling() or not (x.is_cpu or x.is_cuda):
+    compiling = torch.compiler.is_compiling()
+    if compiling or not (x.is_cpu or x.is_cuda):
         moments = measure(x, mask, group, fused=False)
         std = (moments.var.detach() + eps).sqrt()
-        r, d = correct(layer, moments.mean.detach(), std, moments.count)
+        r, d = correct(layer, moments.mean.detach(), std, moments.counts, compiling)
         return _formula(x, weight, bias, r, d, moments, eps, mask)
-    x = plain_strides(x)
     moments = measure(x if mask is None else x.detach(), mask, group, fused=True)
-    std = (moments.var + eps).sqrt_()
-    r, d = correct(layer, moments.mean, std, moments.count)
+    std = moments.var.add(_scalar(eps, weight.dtype)).sqrt_()
+    r, d = correct(layer, moments.mean, std, moments.counts, compiling)
     return _Fused.apply(x, weight, bias, (r, d, moments, std, eps, mask, group))
 
 
-def _tidy(x: Tensor, mask: Tensor | None) -> Tensor:
+@functools.lru_cache(64)
+def _scalar(value: float, dtype: torch.dtype) -> Tensor:
+    """Adding a Python number to a short vector takes three times as long as adding this."""
+    return torch.from_numpy(np.array(value, np.float64 if dtype is torch.float64 else np.float32))
+
+
+def _tidy(x: Tensor) -> Tensor:
     """Keep NaN in the padding out of the gradients. Elsewhere it has reached the moments."""
-    return x if mask is None else x.nan_to_num(0.0, 0.0, 0.0)
+    return x.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _formula(
@@ -92,17 +107,19 @@ def _formula(
 ) -> Tensor:
     gain = along_channels(weight * r * (moments.var + eps).rsqrt(), x)
     shift = along_channels(weight * d + bias, x)
-    return ((widen(_tidy(x, mask)) - along_channels(moments.mean, x)) * gain + shift).to(x.dtype)
+    centered = widen(x if mask is None else _tidy(x)) - along_channels(moments.mean, x)
+    return (centered * gain + shift).to(x.dtype)
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, constants: tuple) -> Tensor:
         r, d, (mean, var, _), _, eps, mask, _ = constants
-        scale, shift = weight * r, bias.addcmul(weight, d)
+        scale, shift = weight.mul(r), bias.addcmul(weight, d)
         ctx.constants, ctx.scale = constants, scale
         ctx.save_for_backward(x, weight)
-        return torch.native_batch_norm(_tidy(x, mask), scale, shift, mean, var, False, 0.0, eps)[0]
+        x = x if mask is None else _tidy(x)
+        return torch.native_batch_norm(x, scale, shift, mean, var, False, 0.0, eps)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,9 +133,9 @@ class _Fused(torch.autograd.Function):
 
         # The kernel's own input gradient holds only if the moments came from exactly x.
         wanted = (needs_x and count is None, True, True)
-        x = _tidy(x, mask)
+        x = plain_strides(x if mask is None else _tidy(x))
         grad_x, grad_scale, grad_shift = _batch_norm_backward(
-            grad, x, scale, None, None, mean, std.reciprocal(), True, eps, wanted
+            plain_strides(grad), x, scale, None, None, mean, std.reciprocal(), True, eps, wanted
         )
         if needs_x and count is not None:
             sums = torch.stack((grad_scale, grad_shift))
@@ -130,7 +147,7 @@ class _Fused(torch.autograd.Function):
             if mask is not None:
                 grad_x.mul_(mask.to(x.dtype))
             grad_x.addcmul_(grad, along_channels(gain, x))
-        return grad_x, (grad_scale * r).addcmul_(grad_shift, d), grad_shift, None
+        return grad_x, grad_scale.mul(r).addcmul_(grad_shift, d), grad_shift, None
 
 
 def _differentiable_backward(

@@ -143,7 +143,9 @@ class BatchRenorm(nn.Module):
         mean, std = self.running_mean, self.running_std
         if torch.is_grad_enabled():  # A training call may move them before the backward pass.
             mean, std = mean.clone(), std.clone()
-        x, ones = plain_strides(x), torch.ones_like(std)
+            if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+                x = plain_strides(x)
+        ones = torch.ones_like(std)
         cudnn = x.is_cuda and torch.backends.cudnn.enabled
         return torch.batch_norm(x, weight / std, bias, mean, ones, False, 0.0, 0.0, cudnn)
 
@@ -178,7 +180,7 @@ class BatchRenorm(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        adopt_state(state_dict, prefix, self.eps, self.schedule.end)
+        adopt_state(state_dict, prefix, self.eps, self.affine, self.schedule.end)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

@@ -8,16 +8,25 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-__all__ = ["HALF_TYPES", "Moments", "along_channels", "measure", "other_axes", "plain_strides", "widen"]
+__all__ = [
+    "HALF_TYPES",
+    "Moments",
+    "along_channels",
+    "measure",
+    "other_axes",
+    "plain_strides",
+    "widen",
+]
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
-_COLUMNS_PAY_FROM = 16_384  # Elements; below this the extra calls cost more than they save.
+_DETOURS_PAY_FROM = 50_000  # Elements; below this the extra calls cost more than they save.
+_MANY_EXAMPLES, _MANY_POSITIONS = 16, 49
 
 
 class Moments(NamedTuple):
     mean: Tensor
     var: Tensor
-    count: Tensor | None = None  # Values behind each channel; None if just the whole of x.
+    counts: Tensor | None = None  # Values behind each channel; None if just the whole of x.
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -30,9 +39,7 @@ def plain_strides(x: Tensor) -> Tensor:
     PyTorch's batch-norm backward kernel gives wrong gradients for a channels-last tensor with
     irregular ones, such as `image.permute(2, 0, 1)[None]`.
     """
-    if x.is_contiguous() or not x.requires_grad or torch.jit.is_tracing():
-        return x
-    if torch.compiler.is_compiling() or 1 not in x.shape:
+    if x.is_contiguous() or 1 not in x.shape:
         return x
     moved = x.movedim(1, -1)
     return moved.flatten().view(moved.shape).movedim(-1, 1)
@@ -62,15 +69,22 @@ def measure(x: Tensor, mask: Tensor | None, group: Any, *, fused: bool) -> Momen
 
 
 def _fused(x: Tensor) -> Moments:
-    if x.is_cpu:
-        x = widen(x)  # Or the kernel rounds its results to the type of x.
-        if x.numel() >= _COLUMNS_PAY_FROM and x.stride(1) > 1 and len(x) > 3 and x.is_contiguous():
+    if x.dtype in HALF_TYPES:
+        # Only float32 running statistics make the CPU kernel return float32.
+        unused = x.new_zeros(x.shape[1], dtype=torch.float32)
+        return Moments(*torch.batch_norm_update_stats(x, unused, unused, 0.0))
+    # On contiguous images the CPU kernel is not vectorized, and takes most of the step.
+    if x.numel() >= _DETOURS_PAY_FROM and x.is_cpu and x.stride(1) > 1 and x.is_contiguous():
+        if x.shape[0] >= _MANY_EXAMPLES:
             return _by_columns(x)
+        if x.stride(1) >= _MANY_POSITIONS:
+            mean = x.mean(other_axes(x))
+            return Moments(mean, (x - along_channels(mean, x)).square_().mean(other_axes(x)))
     return Moments(*torch.batch_norm_update_stats(x, None, None, 0.0))
 
 
 def _by_columns(x: Tensor) -> Moments:
-    """The CPU kernel is vectorized only across channels, so make each position a channel."""
+    """The kernel is vectorized across channels, so make each position a channel."""
     columns = torch.batch_norm_update_stats(x.flatten(1), None, None, 0.0)
     means, variances = (column.view(x.shape[1], -1) for column in columns)
     mean = means.mean(1, keepdim=True)
@@ -86,11 +100,11 @@ def _masked(x: Tensor, mask: Tensor) -> Moments:
     kept = torch.where(mask, x, 0.0)  # Not a product: padding may hold NaN.
     mean = kept.sum(axes) / divisor
     offsets = kept.addcmul_(weights, along_channels(mean, x), value=-1)
-    return Moments(mean, (offsets * offsets).sum(axes) / divisor, count.expand_as(mean))
+    return Moments(mean, offsets.square_().sum(axes) / divisor, count.expand_as(mean))
 
 
 def _across_processes(local: Moments, x: Tensor, group: Any) -> Moments:
-    count = local.count
+    count = local.counts
     if count is None:
         count = torch.full_like(local.mean, x.numel() // x.shape[1])
     rank, size = dist.get_rank(group), dist.get_world_size(group)

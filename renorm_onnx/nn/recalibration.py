@@ -124,7 +124,9 @@ def _observing(model: nn.Module, tallies: list[_Tally]) -> Iterator[None]:
 
     def batch_norm(call: dict[str, Any]) -> Tensor | None:
         tally = by_mean.get(id(call["running_mean"]))
-        return tally and tally.observe(call["input"], call["weight"], call["bias"], None)
+        if tally is None:
+            return None
+        return tally.observe(call["input"], call["weight"], call["bias"], None)
 
     def normalize(tally: _Tally, x: Tensor, mask: Tensor | None = None) -> Tensor:
         layer = tally.layer

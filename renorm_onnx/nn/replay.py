@@ -73,7 +73,7 @@ def _tape(region: object) -> _Tape:
 
 def _regions() -> tuple[set[object], object, object]:
     """The regions in their first pass, then the recomputed region around them and its run's id."""
-    recording = set()
+    recording: set[object] = set()
     # The composable checkpoint API leaves nothing on the stack, only its hook.
     if (hooks := _saving_hooks(True)) and hooks[0].__module__ == checkpoint.__name__:
         cells = (cell.cell_contents for cell in hooks[0].__closure__ or ())

@@ -24,7 +24,8 @@ SHAPES = [
     (BatchRenorm1d, (1, 4)),
     (BatchRenorm1d, (6, 4, 5)),
     (BatchRenorm2d, (1, 4, 5, 3)),
-    (BatchRenorm2d, (8, 4, 24, 24)),  # Large enough for the statistics to go by columns.
+    (BatchRenorm2d, (16, 4, 28, 28)),  # Large batches and large images each have their own
+    (BatchRenorm2d, (2, 4, 80, 80)),  # way to the statistics.
     (BatchRenorm3d, (2, 4, 3, 2, 5)),
     (SyncBatchRenorm, (3, 4, 2, 2)),
 ]
@@ -75,6 +76,15 @@ def test_one_image_with_its_channels_moved_to_the_front(training):
     layer, image = random_layer().train(training), batch(5, 3, 4)
     paper = Paper(layer).train(training)
     assert_exact(outcome(layer, run, image), outcome(paper, run, image))
+
+
+def test_one_image_with_its_channels_moved_to_the_back_afterwards():
+    def run(model, x):
+        return model(x).permute(2, 3, 0, 1).contiguous()
+
+    layer, x = random_layer(), batch(1, 4, 5, 3)
+    paper = Paper(layer)
+    assert_exact(outcome(layer, run, x), outcome(paper, run, x))
 
 
 def test_the_warm_up_trains_as_batchnorm():
@@ -172,10 +182,9 @@ def test_casting_to_half_does_not_round_the_statistics():
     assert BatchRenorm1d(2, dtype=torch.float16).running_mean.dtype == torch.float32
 
 
-@pytest.mark.parametrize("shape", [(512, 4), (8, 4, 32, 32)])
+@pytest.mark.parametrize("shape", [(512, 4), (16, 4, 32, 32), (1, 4, 512, 512)])
 def test_a_large_mean_does_not_cancel_the_variance(shape):
-    layer, x = BatchRenorm2d(4, momentum=1), torch.randn(shape) + 1e4
-    layer.ranks = None
+    layer, x = SyncBatchRenorm(4, momentum=1), torch.randn(shape) + 1e4
     layer(x)
     expected = x.double().movedim(1, 0).flatten(1).std(1, correction=0)
     torch.testing.assert_close(layer.running_std, expected.float(), rtol=1e-3, atol=0)
@@ -183,7 +192,7 @@ def test_a_large_mean_does_not_cancel_the_variance(shape):
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -float("inf"), 1e30])
 @pytest.mark.parametrize("size", [None, 2])
-@pytest.mark.parametrize("shape", [(4, 4), (8, 4, 24, 24)])
+@pytest.mark.parametrize("shape", [(4, 4), (16, 4, 28, 28), (4, 4, 64, 64)])
 def test_an_overflowed_batch_changes_nothing(bad, size, shape):
     layer, x = random_layer(dtype=torch.float32, microbatch_size=size), torch.randn(shape)
     before = copy.deepcopy(layer.state_dict())
