@@ -69,9 +69,12 @@ def _read(path: Path) -> Any:
         if head[8:9] == b"{":
             return safetensors.torch.load_file(path)
         # From a file object, or torch.load would go by the name's suffix.
-        with path.open("rb") as file, torch.serialization.safe_globals(_plain_data()):
-            with warnings.catch_warnings(action="ignore"):
-                return torch.load(file, map_location="cpu", weights_only=True)
+        with (
+            path.open("rb") as file,
+            torch.serialization.safe_globals(_plain_data()),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # Unpicklers raise whatever the damage leads them to.
         refused = re.search(r"GLOBAL (\S+)", str(error))
         if refused and isinstance(error, pickle.UnpicklingError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -13,9 +14,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from renorm_onnx.checking.pytorch import _evaluating as evaluating
 from renorm_onnx.errors import InputError, one_line
 
-__all__ = ["Call", "Example", "returning_tensors", "study"]
+__all__ = ["Call", "Example", "evaluating", "returning_tensors", "study"]
 
 _MOST_TRIALS = 32  # Per size of first axis. Enough for every choice among five inputs.
 
@@ -89,7 +91,11 @@ def study(
     sizes = {size for tensor in call.tensors for size in tensor.shape[1:]}
     sizes |= {len(tensor) for tensor in call.tensors if tensor.ndim}
     batch = next(size for size in itertools.count(2) if size not in sizes)
-    found = _find_batch(model, call, batch) if dynamic_batch else None
+    found, tried = None, 0
+    if dynamic_batch and len(call.tensors) == 1:  # An empty batch tells as much, for no arithmetic.
+        found = _find_batch(model, call, tried)
+    if dynamic_batch and not (found and all(t.shape[:1] == (0,) for _, t in found[1])):
+        found = _find_batch(model, call, tried := batch)
     batched, outputs = found or ((), _run_as_given(model, call))
     if not outputs:
         raise InputError("the model returns no tensor, so there is nothing to export")
@@ -100,7 +106,7 @@ def study(
     example = Example(call, inputs, _choose_names("output", output_names, defaults, taken=inputs))
     if dynamic_batch and not found:
         example.notes.append("the model runs at no other batch size, so the batch is fixed")
-    following = tuple(i for i, (_, t) in enumerate(outputs) if found and t.shape[:1] == (batch,))
+    following = tuple(i for i, (_, t) in enumerate(outputs) if found and t.shape[:1] == (tried,))
     ranks = tuple(tensor.ndim for _, tensor in outputs)
     return replace(
         example, batched_inputs=batched, batched_outputs=following, output_ranks=ranks, batch=batch
@@ -131,7 +137,7 @@ def _output_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]
 
 def _run_as_given(model: torch.nn.Module, call: Call) -> list[tuple[str, torch.Tensor]]:
     try:
-        with torch.no_grad():
+        with evaluating(model):
             return _output_tensors(call.resized((), 0)(model))  # Copied: forward may write to it.
     except Exception as error:
         shapes = [list(tensor.shape) for tensor in call.tensors]
@@ -147,13 +153,14 @@ def _find_batch(
     fallback = None
     for batched in _choices(call.tensors):
         try:
-            with torch.no_grad():
+            with evaluating(model), warnings.catch_warnings(action="ignore"):
                 outputs = _output_tensors(call.resized(batched, size)(model))
         except Exception:  # Any failure says the same: these are not the batched inputs.
             continue
         if any(tensor.shape[:1] == (size,) for _, tensor in outputs):
             return batched, outputs
-        fallback = fallback or (batched, outputs)
+        if outputs and not fallback:
+            fallback = batched, outputs
     return fallback
 
 

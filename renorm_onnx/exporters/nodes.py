@@ -211,7 +211,7 @@ def _module_path(node: onnx.NodeProto) -> str:
 def _strip_metadata(proto: onnx.ModelProto) -> None:
     """Exporters keep stack traces and reprs here, and with them the paths of the user's files."""
     graphs = list(all_graphs(proto.graph))
-    holders = [proto, *graphs, *proto.functions, *all_nodes(proto)]
+    holders: list[Any] = [proto, *graphs, *proto.functions, *all_nodes(proto)]
     holders += [value for graph in graphs for value in _values(graph)]
     holders += [value for function in proto.functions for value in function.value_info]
     for holder in holders:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from renorm_onnx.errors import InputError, MismatchError, extra
 with extra("torch"):
     import torch
 
-from renorm_onnx.exporters.example import Call, returning_tensors, study
+from renorm_onnx.exporters.example import Call, evaluating, returning_tensors, study
 from renorm_onnx.exporters.layers import find_layers
 from renorm_onnx.exporters.nodes import finish
 from renorm_onnx.exporters.tracers import EXPORTERS, trace
@@ -103,7 +102,7 @@ def export(
     own_axes = any(options.get(key) is not None for key in ("dynamic_axes", "dynamic_shapes"))
     report = verification = None
 
-    with staging(target) as folder, _in_eval_mode(model):
+    with staging(target) as folder:
         layers = find_layers(model, training)
         example = study(
             model,
@@ -113,7 +112,8 @@ def export(
             output_names=output_names,
         )
         logger.info("exporting with %s", exporter)
-        with returning_tensors(model):
+        # With gradients off, attention layers take a fused path that cannot be exported.
+        with evaluating(model), torch.enable_grad(), returning_tensors(model):
             trace(model, example, layers, folder / "traced.onnx", exporter, options)
         exported, called = finish(
             replace(load(folder / "traced.onnx"), label=str(target)),
@@ -159,17 +159,3 @@ def _wants_training_form(training: Any, model: torch.nn.Module) -> bool:
     if not isinstance(training, modes):
         return bool(training)
     return training == modes.TRAINING or (training == modes.PRESERVE and model.training)
-
-
-@contextmanager
-def _in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        model.train(modes[model])  # A call, because some modules do work when they switch.
-        for module, mode in modes.items():
-            if module.training != mode:
-                module.train(mode)
-            module.training = mode

@@ -127,11 +127,11 @@ class _Marker(torch.autograd.Function):
         # The true values, because a trace follows the branches that they take. The tracer must
         # not see them being computed: it cannot handle weights that are not arguments here.
         y, tracer = torch.empty_like(x), torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
         try:
             return y.copy_(type(layer.module).normalize(layer.module, x))
         finally:
-            torch._C._set_tracing_state(tracer)
+            torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
     @staticmethod
     def symbolic(graph: Any, layer: Layer, x: Any, dtype: str, call: int) -> Any:

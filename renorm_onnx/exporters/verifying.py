@@ -10,7 +10,7 @@ import onnx
 import torch
 
 from renorm_onnx.checking import Verification, verify
-from renorm_onnx.exporters.example import Call, Example, returning_tensors
+from renorm_onnx.exporters.example import Call, Example, evaluating, returning_tensors
 from renorm_onnx.exporters.layers import STATISTICS, Layer, replacing_normalize
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.nn.layers import BatchRenorm
@@ -46,7 +46,7 @@ def verify_export(
 
 
 def _squeezes_batch(model: torch.nn.Module, example: Example) -> bool:
-    with suppress(Exception), torch.no_grad():  # If it fails, the mismatch has another cause.
+    with suppress(Exception), evaluating(model):  # If it fails, the mismatch has another cause.
         outputs = example.call.resized(example.batched_inputs, 1)(model)
         return tuple(tensor.ndim for tensor in outputs) != example.output_ranks
     return False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx.reference.op_run import OpRun
 
@@ -12,11 +14,16 @@ __all__ = ["OP_RUNS", "BatchRenorm", "BatchRenormTraining", "batch_renorm", "bat
 Array = np.ndarray
 
 
-def batch_renorm(x: Array, scale: Array, bias: Array, mean: Array, sigma: Array) -> Array:
-    """`scale * (x - mean) / sigma + bias`, with one value per channel on axis 1."""
+def batch_renorm(
+    x: Array, scale: Array, bias: Array, mean: Array, sigma: Array, *, out: Array | None = None
+) -> Array:
+    """`scale * (x - mean) / sigma + bias`, with one value per channel on axis 1.
+
+    A float32 or float64 result can go into `out`, which may be `x`.
+    """
     _check_shapes(x, scale, bias, mean, sigma)
     with np.errstate(all="ignore"):  # As in any runtime, inf and NaN pass through in silence.
-        return _affine(x, mean, scale.astype(np.float64) / sigma.astype(np.float64), bias)
+        return _affine(x, mean, scale.astype(np.float64) / sigma.astype(np.float64), bias, out)
 
 
 def batch_renorm_training(
@@ -30,6 +37,7 @@ def batch_renorm_training(
     d_max: float,
     momentum: float,
     epsilon: float,
+    out: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """The training forward pass: the output, the updated mean and the updated sigma."""
     _check_shapes(x, scale, bias, mean, sigma)
@@ -41,7 +49,7 @@ def batch_renorm_training(
         batch_sigma = np.sqrt(variance + epsilon)
         r = np.clip(batch_sigma / sigma, np.divide(1, r_max), r_max)
         d = np.clip((batch_mean - mean) / sigma, -d_max, d_max)
-        y = _affine(x, batch_mean, scale * r / batch_sigma, scale * d + bias)
+        y = _affine(x, batch_mean, scale * r / batch_sigma, scale * d + bias, out)
         if np.isfinite(batch_sigma).all():
             mean = mean + momentum * (batch_mean - mean)
             sigma = sigma + momentum * (batch_sigma - sigma)
@@ -62,9 +70,9 @@ def _per_channel(values: Array, x: Array) -> Array:
     return values.astype(dtype).reshape(len(values), *[1] * (x.ndim - 2))
 
 
-def _affine(x: Array, centre: Array, factor: Array, shift: Array) -> Array:
+def _affine(x: Array, centre: Array, factor: Array, shift: Array, out: Array | None) -> Array:
     # Subtracting first keeps the signal when the mean is large against sigma.
-    y = x - _per_channel(centre, x)
+    y = np.subtract(x, _per_channel(centre, x), out=out)
     y *= _per_channel(factor, x)
     y += _per_channel(shift, x)
     return y.astype(x.dtype, copy=False)
@@ -89,7 +97,8 @@ class BatchRenormTraining(OpRun):
     op_domain = DOMAIN
 
     def _run(self, *inputs: Array, **attributes: float) -> tuple[Array, Array, Array]:
-        return batch_renorm_training(*inputs, **{k: float(v) for k, v in attributes.items()})
+        settings: dict[str, Any] = {name: float(value) for name, value in attributes.items()}
+        return batch_renorm_training(*inputs, **settings)
 
 
 #: For `onnx.reference.ReferenceEvaluator(model, new_ops=OP_RUNS)`.

@@ -10,12 +10,15 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
+import onnxruntime as ort
 from onnx import TensorProto
 from onnx.helper import make_node
 
@@ -34,7 +37,7 @@ from renorm_onnx.op.definition import (
 )
 from renorm_onnx.op.function import attach_functions, remove_functions
 
-__all__ = ["library_path", "prepare", "without_functions"]
+__all__ = ["KernelSession", "library_path", "prepare", "without_functions"]
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +65,23 @@ def library_path() -> str:
     return get_library_path()
 
 
+class KernelSession(ort.InferenceSession):
+    """Holds Ctrl-C back until a run ends: raised inside the kernel, it would abort the process."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        handler = signal.getsignal(signal.SIGINT)
+        if not callable(handler) or threading.current_thread() is not threading.main_thread():
+            return super().run(*args, **kwargs)
+        held = []
+        signal.signal(signal.SIGINT, lambda *received: held.append(received))
+        try:
+            return super().run(*args, **kwargs)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if held:
+                handler(*held[0])
+
+
 class _Output:
     """Hands an array over whole: the library calls `flatten().tolist()`, then makes it an array."""
 
@@ -77,9 +97,11 @@ class _Output:
 
 def _compute(op_type: str, x: np.ndarray, *parameters: Any, **attributes: str) -> tuple[Any, ...]:
     try:
+        settings: dict[str, Any] = {name: float(text) for name, text in attributes.items()}
+        if x.flags.owndata:  # The library made this copy for us, so the result can take its place.
+            settings["out"] = x
         if op_type == INFERENCE:
-            return (_Output(reference.batch_renorm(x, *parameters)),)
-        settings = {name: float(text) for name, text in attributes.items()}
+            return (_Output(reference.batch_renorm(x, *parameters, **settings)),)
         return tuple(map(_Output, reference.batch_renorm_training(x, *parameters, **settings)))
     except Exception as error:
         logger.error("%s: %s", op_type, error)

@@ -23,7 +23,7 @@ def refuse_overwrite(output: str | os.PathLike[str], sources: Iterable[Path | No
 
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Outputs as arrays that NumPy stores without pickling. A sequence gives `name.0`, `name.1`."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, value in outputs.items():
         if isinstance(value, list | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -59,14 +59,14 @@ def load_session(
 
     with as_run_error(f"onnxruntime cannot load {model.label}"):
         if kernel == "reference":
-            from renorm_onnx.runtime.kernel import library_path, prepare
+            from renorm_onnx.runtime.kernel import KernelSession, library_path, prepare
 
             options.register_custom_ops_library(library_path())
-            model = prepare(model)
+            model, session_type = prepare(model), KernelSession
         else:
-            model = with_functions(model)
+            model, session_type = with_functions(model), ort.InferenceSession
         with _openable(model) as content:
-            session = ort.InferenceSession(content, options, [provider], enable_fallback=False)
+            session = session_type(content, options, [provider], enable_fallback=False)
     if provider not in session.get_providers():  # Else the CPU would stand in without a word.
         raise RunError(f"onnxruntime could not start {provider}; check its drivers and libraries")
     return session

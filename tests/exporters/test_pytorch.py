@@ -231,13 +231,32 @@ def test_a_model_of_fixed_batch_says_so(exporter, path):
 
 class Squeezing(nn.Sequential):
     def forward(self, x):
-        return super().forward(x).squeeze()
+        return self[1](self[0](x).squeeze())
 
 
 def test_a_model_that_squeezes_its_batch_says_so(path):
-    model, x = trained(Squeezing(BatchRenorm1d(3))), torch.randn(5, 3, 1)
+    model, x = trained(Squeezing(BatchRenorm1d(3), nn.Linear(3, 2))), torch.randn(5, 3, 1)
     assert "squeeze" in export(model, x[:1], path).notes[0]
     assert_matches(run(path, x)[0], model(x))
+
+
+class Watching(nn.Module):
+    """Moves a buffer even in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(()))
+        self.attend = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        self.seen += x.mean()
+        return self.attend(x)
+
+
+def test_trial_runs_leave_no_mark_and_attention_exports(path):
+    model = Watching()
+    assert export(model, torch.randn(2, 3, 4), path, **QUICK).layers == []
+    assert model.seen == 0
 
 
 def test_static_batch(path):

@@ -1,6 +1,7 @@
 """An abort here would take pytest down, which is failure enough."""
 
 import itertools
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx
 import pytest
 
 from renorm_onnx import InputError, RunError, load_session
+from renorm_onnx.op import reference
 from renorm_onnx.op.definition import INFERENCE, INPUTS, TRAINING
 from renorm_onnx.runtime.runner import open_runner
 from tests.op.graphs import (
@@ -144,6 +146,23 @@ def test_floating_point_faults_are_values_even_when_numpy_is_told_to_raise():
     run = open_runner(one_node(), kernel="reference")
     with np.errstate(all="raise"):
         assert np.isinf(run(FEED | {"sigma": np.zeros(3, np.float32)})["Y"]).all()
+
+
+def test_ctrl_c_inside_the_kernel_is_a_keyboard_interrupt(monkeypatch):
+    compute, session = reference.batch_renorm, load_session(one_node(), kernel="reference")
+
+    def interrupted(*args, **kwargs):
+        signal.raise_signal(signal.SIGINT)
+        return compute(*args, **kwargs)
+
+    monkeypatch.setattr(reference, "batch_renorm", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            session.run(None, FEED)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_threads_share_a_session():

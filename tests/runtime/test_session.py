@@ -16,7 +16,7 @@ def test_a_stripped_file_with_external_data_runs(kernel, tmp_path):
     del model.graph.input[1:]
     onnx.save(model, tmp_path / "é m.onnx", save_as_external_data=True)
     session = load_session(tmp_path / "é m.onnx", kernel=kernel, threads=1)
-    assert type(session) is ort.InferenceSession
+    assert isinstance(session, ort.InferenceSession)
     assert session.get_session_options().intra_op_num_threads == 1
     assert_near(session.run(None, {"X": feed["X"]})[0], paper_inference(feed))
 
