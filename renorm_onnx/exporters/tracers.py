@@ -7,6 +7,7 @@ the passes that merge equal initializers and rename them.
 
 from __future__ import annotations
 
+import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -41,15 +42,14 @@ def trace(
 ) -> None:
     """Write `model`, which returns a tuple of tensors, to `path`, with markers for `layers`."""
     run, mark = EXPORTERS[exporter]
-    calls = 0
+    counter = itertools.count(1)
 
     def normalize(layer: Layer, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        nonlocal calls
         if layer.adapts and mask is not None:
             raise InputError(f"{layer} is given a mask, which the training form does not take")
         # Numbered, so that no pass merges two calls that must each update the statistics.
-        calls += layer.adapts
-        return mark(layer, x, str(x.dtype).removeprefix("torch."), calls)
+        call = next(counter) if layer.adapts else 0
+        return mark(layer, x, str(x.dtype).removeprefix("torch."), call)
 
     names = {"input_names": example.input_names, "output_names": example.output_names}
     try:
@@ -68,6 +68,7 @@ def _dynamo(model: torch.nn.Module, example: Example, path: Path, options: _Opti
     with extra("torch"):
         from onnx_ir.passes.common import NameFixPass
 
+    torch.compiler.allow_in_graph(_symbolic)  # For layers inside torch.cond.
     # torch.export takes a size of 1 for fixed, and equal tensors for one input.
     call = example.call.resized(example.batched_inputs, example.batch)
     if example.batched_inputs:
@@ -91,7 +92,11 @@ def _dynamo(model: torch.nn.Module, example: Example, path: Path, options: _Opti
 
 
 def _mark_for_dynamo(layer: Layer, x: torch.Tensor, dtype: str, call: int) -> torch.Tensor:
-    attributes: dict[str, Any] = {"layer": layer.name, "dtype": dtype, "call": call}
+    return _symbolic(x, layer.name, dtype, call)
+
+
+def _symbolic(x: torch.Tensor, layer: str, dtype: str, call: int) -> torch.Tensor:
+    attributes: dict[str, Any] = {"layer": layer, "dtype": dtype, "call": call}
     return torch.onnx.ops.symbolic(
         _OPERATOR, (x,), attributes, dtype=x.dtype, shape=x.shape, version=1
     )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,17 @@ _CPU_FLAGS = [
 ]
 
 
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """IREE logs to the root logger. If that has no handler, Python gives it one that prints."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+
+
 def import_mlir(model: Model) -> str:
     """`model` as MLIR text in the torch dialect, weights included."""
     logger.info("importing %s into MLIR", model.label)
@@ -47,11 +59,13 @@ def import_mlir(model: Model) -> str:
         return str(module.get_asm(assume_verified=True))
 
 
+@_root_logger_kept()
 def check_lowering(text: str, label: str) -> None:
     """The importer accepts any operator. Raise unless the compiler's front end does too."""
     _compile(text, label, "--compile-to=input")
 
 
+@_root_logger_kept()
 def open_iree(model: Model, threads: int | None) -> Callable[[Mapping[str, Any]], list[Any]]:
     """Compile `model` for this machine; return a function from a feed to the outputs."""
     binary = _compile(import_mlir(model), model.label)

@@ -146,6 +146,11 @@ def test_mlir(flag, norms, exported):
     assert json.loads(call(f"mlir brn.onnx -o out.mlir {flag} --json").stdout)["written"]
 
 
+def test_iree_leaves_stderr_clean(exported):
+    line = [sys.executable, "-m", "renorm_onnx", "bench", "brn.onnx", "--runtime", "iree"]
+    assert subprocess.run([*line, "--rounds", "1"], capture_output=True, check=True).stderr == b""
+
+
 def test_without_the_extras(exported):
     script = """
 import sys
