@@ -16,6 +16,7 @@ from renorm_onnx.errors import InputError, MismatchError
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.saving import save
+from renorm_onnx.passes.affine import Blocked
 from renorm_onnx.passes.freezing import freeze
 from renorm_onnx.passes.pipeline import fold_model
 from renorm_onnx.passes.report import Report
@@ -42,7 +43,7 @@ class FoldResult:
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        """The folded model with all its weights. After a fold to a file it is built on first use."""
+        """The folded model, weights included. After a fold to a file, built on first use."""
         return self._build()
 
     def to_dict(self) -> dict[str, Any]:
@@ -88,18 +89,31 @@ def fold(
     original = load(source)
     if statistics is not None:
         original = freeze(original, *_read_statistics(statistics))
+    checks = {"inputs": inputs, "shapes": shapes, "rtol": rtol} if verify else None
     logger.info("folding")
-    folded, report = fold_model(original)
+    try:
+        return _finish(original, *fold_model(original, postpone_checks=True), output, checks)
+    except Blocked:
+        return _finish(original, *fold_model(original), output, checks)
+
+
+def _finish(
+    original: Model,
+    folded: Model,
+    report: Report,
+    output: FilePath | None,
+    checks: dict[str, Any] | None,
+) -> FoldResult:
     result = FoldResult(report, folded.to_proto)
 
-    def check(candidate: Model | Path) -> None:
-        if verify:
-            candidate = replace(load(candidate), label=str(output or "the folded model"))
-            _verify(result, original, candidate, inputs=inputs, shapes=shapes, rtol=rtol)
+    def check(candidate: Source) -> None:
+        if checks is not None:
+            label = str(output or "the folded model")
+            _verify(result, original, replace(load(candidate), label=label), **checks)
 
     if output is None:
+        result.model = folded.to_proto()
         check(folded)
-        result.model  # noqa: B018 - read the source's data file now, while it is sure to exist
     else:
         logger.info("writing %s", output)
         save(folded, output, check=check)

@@ -34,7 +34,7 @@ class Scope:
 
 
 class Value(gs.Variable):
-    """A tensor. Subgraphs share it with the scope that defines it, so `outputs` has every reader."""
+    """A tensor. Subgraphs share it with its own scope, so `outputs` has every reader."""
 
     # graphsurgeon compares by name, which is slow, and sibling subgraphs may reuse names.
     __eq__ = object.__eq__
@@ -62,16 +62,13 @@ class Value(gs.Variable):
         return node.attribute("value") if node and node.kind == "Constant" else self.initializer
 
     @property
-    def readers(self) -> list[Node]:
-        return [node for node in self.outputs if node.reads_values_of(self)]
-
-    @property
     def sole_reader(self) -> Node | None:
         """The one node that sees these values, if it is in the same scope."""
         readers = (node for node in self.outputs if node.reads_values_of(self))
         first = next(readers, None)
-        alone = first is not None and not self.is_output and next(readers, None) is None
-        return first if alone and first.scope is self.scope else None
+        if first is None or self.is_output or next(readers, None) is not None:
+            return None
+        return first if first.scope is self.scope else None
 
 
 class Node(gs.Node):

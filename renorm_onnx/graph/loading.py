@@ -83,7 +83,7 @@ def _parse(content: mmap.mmap) -> onnx.ModelProto | None:
     proto = onnx.ModelProto()
     try:
         with memoryview(content) as view:
-            proto.ParseFromString(view)  # type: ignore[arg-type]
+            proto.ParseFromString(view)
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise

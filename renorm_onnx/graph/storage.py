@@ -106,6 +106,8 @@ class Embedded(Storage):
 
     def array(self) -> Array:
         try:
+            if self.data_type == TensorProto.FLOAT and (raw := self.tensor.raw_data):
+                return np.frombuffer(raw, "<f4").reshape(self.shape)  # Far the commonest case.
             return numpy_helper.to_array(self.tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise self._damaged() from error

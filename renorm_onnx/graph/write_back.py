@@ -24,7 +24,7 @@ def write_back(view: View, is_pure: Callable[[Node], bool]) -> Model:
         if not node.removed:
             _replace(node.proto.input, [value.name for value in node.inputs])
             _replace(node.proto.output, [value.name for value in node.outputs])
-    changed = {element.scope for element in (*view.edited, *unused)} | {view.scopes[0]}
+    changed = {view.scopes[0], *(n.scope for n in view.edited), *(v.scope for v in unused)}
     for scope in reversed(view.scopes):  # Inner scopes first: outer ones copy them.
         if scope in changed:
             _write_nodes(view, scope)
@@ -120,7 +120,8 @@ def _update(field: Any, gone: set[str], new: dict[str, Any]) -> None:
 
 
 def _tensor(model: Model, value: Value) -> TensorProto:
-    storage = value.storage
+    # The graph's elements are cyclic garbage, which must not keep weights in memory.
+    storage, value.storage = value.storage, None
     assert storage is not None
     tensor = TensorProto(name=value.name, data_type=storage.data_type, dims=storage.shape)
     if math.prod(storage.shape) > INLINE_ELEMENTS:

@@ -48,6 +48,7 @@ class Layer:
 
     def __post_init__(self) -> None:
         self.original = self.parameters
+        self.dtype = self.kernel.dtype
 
     def __str__(self) -> str:
         return str(self.node)
@@ -143,10 +144,12 @@ class Layers:
             raise Blocked(
                 f"its weight {value.source_name!r} is not a constant, or too large to compute"
             )
-        elif (dtype := storage.dtype) is None or dtype.name not in LIMITS or len(storage.shape) < 2:
+        elif (dtype := storage.dtype) is None or dtype not in LIMITS or len(storage.shape) < 2:
             raise Blocked("its weight is not a float matrix")
         else:
             kernel = Kernel(storage, dtype, groups, outputs_first)
+            if self.context.postpones_checks and dtype.itemsize >= 4:
+                kernel.postponed = []
         if min(kernel.layout) < 1 or kernel.storage.shape[0] % groups:
             raise Blocked("its weight is empty or does not divide into its groups")
         return kernel, transpose

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -27,25 +28,26 @@ def compact(values: Array) -> Array:
     return values
 
 
+@lru_cache(maxsize=4096)
+def _varying_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
+
+
 class Affine:
     """`scale` and `shift` have one shape, which broadcasts against the tensor as in ONNX.
 
     So axes count from the end. A map may vary along several, as it does in a channel shuffle.
     """
 
-    __slots__ = ("scale", "shift")
+    __slots__ = ("axes", "scale", "shift")
 
     def __init__(self, scale: Array, shift: Array) -> None:
         if scale.shape != shift.shape:
-            scale, shift = np.broadcast_arrays(scale, shift)
+            zeros = np.zeros(np.broadcast(scale, shift).shape)
+            scale, shift = scale + zeros, shift + zeros
         self.scale = scale
         self.shift = shift
-
-    @property
-    def axes(self) -> list[int]:
-        """The negative axes along which the map varies."""
-        shape = self.scale.shape
-        return [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+        self.axes = _varying_axes(scale.shape)  # Negative, in order.
 
     @property
     def has_scale(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes.affine import Affine, Blocked
 from renorm_onnx.passes.chains import ARITHMETIC
 from renorm_onnx.passes.context import Context
+from renorm_onnx.passes.guards import LIMITS
 from renorm_onnx.passes.reshaping import reshaped
 
 __all__ = ["RULES", "SUMMING", "Crossing"]
@@ -81,7 +83,7 @@ def cast(c: Crossing) -> Affine:
 def _is_half_of_round_trip(context: Context, node: Node) -> bool:
     """Mixed precision widens a tensor just for the norm, then narrows it again."""
     source, target = (context.shapes.dtype(v) for v in (node.inputs[0], node.outputs[0]))
-    if source is None or target is None or not all("float" in t.name for t in (source, target)):
+    if source is None or target is None or not {source, target} <= LIMITS.keys():
         return False
     widens = source.itemsize < target.itemsize
     current: Node | None = node
@@ -269,7 +271,7 @@ def _slice_axis(c: Crossing, affine: Affine, position: int, axis: int) -> Affine
     size = c.context.size(c.node.inputs[0], axis)
     if step < 1 or not range(size)[start:end:step]:
         raise Blocked(f"{c.node} reverses the norm's axis or takes nothing from it")
-    part = (..., slice(start, end, step), *[slice(None)] * (-axis - 1))
+    part: Any = (..., slice(start, end, step), *[slice(None)] * (-axis - 1))
     if c.forward:
         return affine.rearranged(lambda values: values[part])
 

@@ -59,11 +59,11 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
         if math.prod(dims) > max([_LARGEST_SPELLED_CONSTANT, *dims]):
             return None
     array = context.constants.array(value)
-    if array is None or array.dtype.name not in LIMITS or not array.size:
+    if array is None or array.dtype not in LIMITS or not array.size:
         return None
-    if array.ndim and not _keeps_shape(context.shapes.outline(x)[0], array):
-        if not _keeps_shape(context.shapes.of(x), array):
-            return None
+    fits = not array.ndim or _keeps_shape(context.shapes.outline(x)[0], array)
+    if not (fits or _keeps_shape(context.shapes.of(x), array)):
+        return None
     if array.size > max(array.shape, default=1):
         array = compact(array)
     return array if array.size == max(array.shape, default=1) else None

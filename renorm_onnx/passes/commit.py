@@ -13,8 +13,8 @@ from renorm_onnx.graph.view import View
 from renorm_onnx.passes.absorb import Layer
 from renorm_onnx.passes.guards import KEPT_APART
 from renorm_onnx.passes.norm import Norm
-from renorm_onnx.passes.plan import Plan
 from renorm_onnx.passes.quantized import QuantizedKernel
+from renorm_onnx.passes.vetting import Plan
 
 __all__ = ["commit", "detach", "write_layer"]
 
@@ -92,7 +92,7 @@ def _weight(view: View, layer: Layer) -> Value:
 
 def _write_bias(view: View, layer: Layer) -> None:
     node, holder = layer.node, layer.bias_node
-    values = layer.parameters.bias.astype(layer.kernel.dtype)
+    values = layer.parameters.bias.astype(layer.dtype)
     if node.op.startswith("Conv"):
         values = values.reshape(-1)
     old = holder.operand(layer.bias_index) if holder else None

@@ -13,8 +13,9 @@ __all__ = ["Context"]
 
 
 class Context:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, postpones_checks: bool) -> None:
         self.view = view
+        self.postpones_checks = postpones_checks
         self.shapes = Shapes(view)
         self.constants = Constants(view, self.shapes)
 

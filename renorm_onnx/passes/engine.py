@@ -12,9 +12,10 @@ from renorm_onnx.passes.commit import commit, write_layer
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.leftovers import set_mean_apart, write_leftover
 from renorm_onnx.passes.norm import CHAIN, Norm
-from renorm_onnx.passes.plan import Plan, Planner
+from renorm_onnx.passes.plan import Planner
 from renorm_onnx.passes.recognize import find_norms
 from renorm_onnx.passes.report import Entry, Report
+from renorm_onnx.passes.vetting import Plan
 
 __all__ = ["Engine"]
 
@@ -75,8 +76,7 @@ class Engine:
     def _is_mean_the_obstacle(self, norm: Norm) -> bool:
         # A BatchNormalization cancels anyway, so nothing is gained by taking it apart.
         separable = norm.centring and not norm.changed and norm.form != "BatchNormalization"
-        too_large = norm.signal.cancellation > guards.LIMITS[norm.dtype.name].cancellation
-        return bool(separable and too_large and norm.signal.is_centred)
+        return bool(separable) and _has_large_mean(norm)
 
     def _split(self, norm: Norm) -> None:
         reason = self._entries[norm].reason = guards.cancellation_reason(norm.signal, norm.dtype)
@@ -86,7 +86,7 @@ class Engine:
         self._try(norm)
 
     def _commit(self, plan: Plan) -> None:
-        ends = [*plan.layers, *plan.signals]
+        ends = plan.into + plan.undone_by
         touched = [*plan.maps, *(value for end in ends for value in (end.x, end.y))]
         commit(self._context.view, plan)
         self._plans.update(dict.fromkeys(plan.norms, plan))
@@ -117,13 +117,18 @@ class Engine:
             entry.status, entry.left_as = "stayed", [node.op for node in norm.subtraction]
 
 
+def _has_large_mean(norm: Norm) -> bool:
+    if norm.obstacle or not norm.signal.is_centred:
+        return False
+    return norm.signal.cancellation > guards.LIMITS[norm.dtype].cancellation
+
+
 def _entry(norm: Norm) -> Entry:
     signal = norm.signal
     form = " ".join(norm.spelling)
     warnings = list(norm.warnings)
-    if not norm.obstacle and signal.is_centred:
-        if signal.cancellation > guards.LIMITS[norm.dtype.name].cancellation:
-            warnings.append(f"a mean is {signal.cancellation:,.0f} times its sigma")
+    if _has_large_mean(norm):
+        warnings.append(f"a mean is {signal.cancellation:,.0f} times its sigma")
     return Entry(
         norm.name, form, signal.affine.scale.size if signal.affine.axes else None, warnings=warnings
     )

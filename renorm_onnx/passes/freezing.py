@@ -74,7 +74,8 @@ def _tensor(
     (data_type, shape), array = declared[0], np.asarray(values)
     if array.dtype.kind in "OSUc" or array.ndim != 1 or (all(shape) and list(array.shape) != shape):
         raise InputError(
-            f"{label}: {name!r} must be numbers of shape {shape}, not {array.dtype}{list(array.shape)}"
+            f"{label}: {name!r} must be numbers of shape {shape}, "
+            f"not {array.dtype}{list(array.shape)}"
         )
     with np.errstate(over="ignore"):
         array = array.astype(numpy_type(data_type))

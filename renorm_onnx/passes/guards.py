@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
-from renorm_onnx.graph.storage import Array
+from renorm_onnx.graph.storage import Array, numpy_type
 from renorm_onnx.passes.affine import Blocked
 from renorm_onnx.passes.norm import Signal
 
@@ -39,12 +40,13 @@ class Limits:
     rescaling: float  # By how much activations may grow or shrink on the way to a layer.
 
 
-LIMITS = {
-    "float16": Limits(2**-10, 2**-14, 65504, 8, 64, 4, 2**8),
-    "bfloat16": Limits(2**-7, 2**-126, 3.38e38, 8, 16, 4, 2**40),
-    "float32": Limits(2**-23, 2**-126, 3.4e38, 512, 1024, 64, 2**40),
-    "float64": Limits(2**-52, 2**-1022, 1.79e308, 2**20, 2**21, 2**16, 2**300),
+_LIMITS_BY_ELEMENT_TYPE = {
+    TensorProto.FLOAT16: Limits(2**-10, 2**-14, 65504, 8, 64, 4, 2**8),
+    TensorProto.BFLOAT16: Limits(2**-7, 2**-126, 3.38e38, 8, 16, 4, 2**40),
+    TensorProto.FLOAT: Limits(2**-23, 2**-126, 3.4e38, 512, 1024, 64, 2**40),
+    TensorProto.DOUBLE: Limits(2**-52, 2**-1022, 1.79e308, 2**20, 2**21, 2**16, 2**300),
 }
+LIMITS = {numpy_type(element): limits for element, limits in _LIMITS_BY_ELEMENT_TYPE.items()}
 
 
 def cancellation_reason(signal: Signal, dtype: np.dtype[Any]) -> str:
@@ -55,7 +57,7 @@ def cancellation_reason(signal: Signal, dtype: np.dtype[Any]) -> str:
 
 
 def check_cancellation(signal: Signal, dtype: np.dtype[Any], *, upstream: bool = False) -> None:
-    limits = LIMITS[dtype.name]
+    limits = LIMITS[dtype]
     if not signal.cancellation <= (
         limits.upstream_cancellation if upstream else limits.cancellation
     ):
@@ -64,14 +66,14 @@ def check_cancellation(signal: Signal, dtype: np.dtype[Any], *, upstream: bool =
 
 def check_inverse(signal: Signal, dtype: np.dtype[Any]) -> None:
     """Undoing a map recovers the signal only if the shift has not drowned it."""
-    if not (signal.beta < signal.gamma * LIMITS[dtype.name].inverse_loss).all():
+    if not (signal.beta < signal.gamma * LIMITS[dtype].inverse_loss).all():
         raise Blocked("another reader would have to undo it, but a scale is zero or too small")
     check_cancellation(signal, dtype)
     check_rescaling(signal, dtype, float(np.abs(signal.affine.scale).min()))
 
 
 def check_rescaling(signal: Signal, dtype: np.dtype[Any], faintest: float) -> None:
-    limit = LIMITS[dtype.name].rescaling
+    limit = LIMITS[dtype].rescaling
     if np.abs(signal.affine.scale).max() > limit or faintest < 1 / limit:
         raise Blocked(f"activations on the way could leave the range of {dtype}")
 
@@ -79,13 +81,13 @@ def check_rescaling(signal: Signal, dtype: np.dtype[Any], faintest: float) -> No
 def faintest_scale(signal: Signal, dtype: np.dtype[Any]) -> float:
     """The smallest scale that matters. Trained networks have dead channels far below it."""
     gamma = signal.gamma
-    matters = gamma > gamma.max() * 8 * LIMITS[dtype.name].epsilon
+    matters = gamma > gamma.max() * 8 * LIMITS[dtype].epsilon
     return float(np.where(matters, np.abs(signal.affine.scale), np.inf).min())
 
 
 def is_storable(signal: Signal, dtype: np.dtype[Any], *more: Array) -> bool:
     """Whether the scale and the shift, and `more`, survive a cast to `dtype`."""
-    limits = LIMITS[dtype.name]
+    limits = LIMITS[dtype]
     arrays = (signal.affine.scale, signal.affine.shift, *more)
     in_range = all(np.abs(values).max() <= limits.largest for values in arrays)
     return in_range and faintest_scale(signal, dtype) >= limits.smallest / 4

@@ -9,6 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -43,9 +44,10 @@ def concatenate(j: Junction) -> Assignments:
     if (affine := j.maps.get(whole)) is not None:
         if axis not in affine.axes:
             return [(part, affine) for part in parts]
-        ends = list(itertools.accumulate(j.context.size(part, axis) for part in parts))
-        pieces = (np.split(values, ends[:-1], axis) for values in (affine.scale, affine.shift))
-        return [(part, Affine(*piece)) for part, *piece in zip(parts, *pieces, strict=True)]
+        return [
+            (part, Affine(affine.scale[place], affine.shift[place]))
+            for part, place in zip(parts, _places(j, parts, axis), strict=True)
+        ]
     known = [j.maps[part] for part in parts if part in j.maps]
     first = known[0]
     if all(axis not in affine.axes and affine.matches(first) for affine in known):
@@ -56,16 +58,23 @@ def concatenate(j: Junction) -> Assignments:
     return [(whole, _joined(j, parts, axis))]
 
 
+def _places(j: Junction, parts: Sequence[Value], axis: int) -> list[tuple[Any, ...]]:
+    """The index of each part in the whole."""
+    ends = itertools.accumulate((j.context.size(part, axis) for part in parts), initial=0)
+    rest = (slice(None),) * (-axis - 1)
+    return [(..., slice(start, end), *rest) for start, end in itertools.pairwise(ends)]
+
+
 def _joined(j: Junction, parts: Sequence[Value], axis: int) -> Affine:
-    maps = [j.maps.get(part, IDENTITY) for part in parts]
-    rank = max(-axis, *(affine.scale.ndim for affine in maps))
-    shape = np.max([((1,) * rank + affine.scale.shape)[-rank:] for affine in maps], axis=0).tolist()
-    ends = [0, *itertools.accumulate(j.context.size(part, axis) for part in parts)]
-    shape[axis] = ends[-1]
-    joined = Affine(np.empty(shape), np.empty(shape))
-    for affine, (start, end) in zip(maps, itertools.pairwise(ends), strict=True):
-        part = (..., slice(start, end), *[slice(None)] * (-axis - 1))
-        joined.scale[part], joined.shift[part] = affine.scale, affine.shift
+    maps, places = [j.maps.get(part, IDENTITY) for part in parts], _places(j, parts, axis)
+    shapes = {affine.scale.shape for affine in maps}
+    rank = max(-axis, *map(len, shapes))
+    shape = [max(sizes) for sizes in zip(*(((1,) * rank + s)[-rank:] for s in shapes), strict=True)]
+    shape[axis] = places[-1][1].stop
+    joined = Affine(np.ones(shape), np.zeros(shape))
+    for affine, place in zip(maps, places, strict=True):
+        if affine is not IDENTITY:
+            joined.scale[place], joined.shift[place] = affine.scale, affine.shift
     return joined
 
 

@@ -7,7 +7,7 @@ inputs, or the other way round. Scales are collected in float64 and applied once
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,8 @@ class Kernel:
         sizes = (rows, groups * columns)
         self.output_count, self.input_count = sizes if outputs_first else sizes[::-1]
         self._peaks: dict[bool, Array] = {}
+        # If a list, checks wait here, and run only if writing the weights raises a float flag.
+        self.postponed: list[tuple[Scales, Array, Callable[[], float], bool]] | None = None
 
     def respond(self, shift: Array) -> Array:
         """The unscaled layer's output, without bias, for an input that is `shift` everywhere."""
@@ -60,17 +62,30 @@ class Kernel:
                 result[group] += per_tap.sum(-1)
         return result.reshape(-1)
 
-    def check(self, scales: Scales, step: Array, faintest: float, *, on_inputs: bool) -> None:
+    def check(
+        self, scales: Scales, step: Array, faintest: Callable[[], float], *, on_inputs: bool
+    ) -> None:
         """Refuse `scales`, whose latest factor is `step`, if weights would leave their type."""
+        if self.postponed is None:
+            self._check(scales, step, faintest, on_inputs)
+        else:
+            self.postponed.append((scales, step, faintest, on_inputs))
+
+    def run_postponed_checks(self) -> None:
+        with np.errstate(all="ignore"):
+            for arguments in self.postponed or ():
+                self._check(*arguments)
+
+    def _check(
+        self, scales: Scales, step: Array, faintest: Callable[[], float], on_inputs: bool
+    ) -> None:
         own, other = (scales.inputs, scales.outputs)[:: 1 if on_inputs else -1]
         by_row = on_inputs != self.outputs_first
         if by_row not in self._peaks:
             self._peaks[by_row] = self._find_peaks(by_row, Scales())
-        stored, limits = self._peaks[by_row], LIMITS[self.dtype.name]
-        if not np.isfinite(peak := stored.max()):
-            raise Blocked("its weights are not finite")
+        stored, limits = self._peaks[by_row], LIMITS[self.dtype]
         size = np.abs(step)
-        shrinks = (size < 1 / 4) & (size >= faintest) & (stored > peak * limits.epsilon)
+        shrinks = (size < 1 / 4) & (size >= faintest()) & (stored > stored.max() * limits.epsilon)
 
         def fault(low: Array, high: Array) -> str | None:
             if not high.max() <= limits.largest:
@@ -128,7 +143,10 @@ class Kernel:
                 peaks[group, row] = bits.reshape(*bits.shape[:2], -1).max(-1).view(block.dtype)
             else:
                 peaks[group] = np.maximum(peaks[group], bits.max(1).max(-1).view(block.dtype))
-        return peaks.reshape(-1)
+        # A stored infinity or NaN spoils its channel with or without a fold.
+        return (
+            np.where(np.isfinite(peaks), peaks, 0).reshape(-1) if factor is _ONE else peaks.ravel()
+        )
 
 
 _ONE = np.ones(())
@@ -143,6 +161,7 @@ class _Scaled(Storage):
         self._scales = scales
 
     def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
+        flags: list[str] = []
         for _, _, block, factor in self._kernel.blocks_with_factors(self._scales):
             if factor.shape[2] > 1:  # NumPy is slow when its innermost axis is short.
                 factor = factor.repeat(block.shape[3], 3).reshape(*factor.shape[:2], -1)
@@ -150,8 +169,11 @@ class _Scaled(Storage):
                 factor = factor[..., 0]
             matrix = block.reshape(*block.shape[:2], -1)
             result = np.empty(matrix.shape, self.dtype)
-            np.multiply(matrix, factor, out=result, dtype=np.float64, casting="unsafe")
+            with np.errstate(all="call", call=lambda kind, _: flags.append(kind)):
+                np.multiply(matrix, factor, out=result, dtype=np.float64, casting="unsafe")
             yield result.reshape(-1).view(np.uint8)
+        if flags:
+            self._kernel.run_postponed_checks()
 
     def rows(self, length: int) -> Iterator[tuple[slice, Array]]:
         return InMemory(self.array()).rows(length)  # `chunks` follows the kernel's rows.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx
 
@@ -46,7 +48,7 @@ def write_leftover(context: Context, norm: Norm) -> list[str]:
         return current
     is_safe = norm.changed or (
         not norm.obstacle
-        and signal.cancellation <= LIMITS[norm.dtype.name].cancellation
+        and signal.cancellation <= LIMITS[norm.dtype].cancellation
         and is_storable(signal, norm.dtype)
     )
     if is_safe and (parameters := _batch_norm_parameters(context, norm)):
@@ -76,11 +78,11 @@ def _batch_norm_parameters(context: Context, norm: Norm) -> dict[str, Array] | N
     if (
         shape is None
         or len(shape) < 2
-        or (norm.dtype.name == "bfloat16" and context.view.opset < 14)
+        or (context.view.opset < 14 and norm.dtype.name == "bfloat16")
     ):
         return None
     channels = signal.affine.scale.size if signal.affine.axes else shape[1]
-    if not isinstance(channels, int) or signal.affine.axes not in ([], [1 - len(shape)]):
+    if not isinstance(channels, int) or signal.affine.axes not in ((), (1 - len(shape),)):
         return None
     if norm.form == CHAIN:
         is_norm = signal.affine.axes or (
@@ -88,13 +90,12 @@ def _batch_norm_parameters(context: Context, norm: Norm) -> dict[str, Array] | N
         )
         if not (is_norm and signal.affine.has_scale and signal.affine.has_shift):
             return None
-    scale, shift, mean, sigma = (
-        np.broadcast_to(np.reshape(values, -1), channels)
-        for values in (signal.affine.scale, signal.affine.shift, signal.mean, signal.sigma)
-    )
+    zeros = np.zeros(channels)
+    arrays = (signal.affine.scale, signal.affine.shift, signal.mean, signal.sigma)
+    scale, shift, mean, sigma = (values.reshape(-1) + zeros for values in arrays)
     # The statistics are rounded first, and gamma and beta make up for it.
-    limits = LIMITS[norm.dtype.name]
-    variance = np.clip(sigma**2, limits.smallest, limits.largest / 2)
+    limits = LIMITS[norm.dtype]
+    variance = np.minimum(np.maximum(sigma**2, limits.smallest), limits.largest / 2)
     mean, variance = (values.astype(norm.dtype).astype(np.float64) for values in (mean, variance))
     gamma, beta = scale * np.sqrt(variance), shift + scale * mean
     if not is_storable(signal, norm.dtype, gamma, beta, mean):
@@ -106,7 +107,8 @@ def _write_batch_norm(view: View, norm: Norm, parameters: dict[str, Array]) -> l
     x, y = detach(view, norm)
     inputs = [x, *(_constant(view, norm, role, values) for role, values in parameters.items())]
     # Before opset 14, onnx's evaluator mixes in batch statistics unless the momentum is 1.
-    attributes = {"epsilon": 0.0} | ({"momentum": 1.0} if view.opset < 14 else {})
+    attributes: dict[str, Any] = {"epsilon": 0.0}
+    attributes |= {"momentum": 1.0} if view.opset < 14 else {}
     view.insert(
         norm.nodes[-1], "BatchNormalization", inputs, y, name=norm.nodes[0].name, **attributes
     )

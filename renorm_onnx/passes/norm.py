@@ -63,6 +63,9 @@ class Signal:
         return Signal(self.affine.then(later), self.mean, self.sigma)
 
 
+_NO_SIGNAL = Signal.assumed(IDENTITY)
+
+
 @dataclass(eq=False)
 class Norm:
     """A BatchRenorm, a BatchNormalization, or a chain of arithmetic nodes."""
@@ -70,7 +73,7 @@ class Norm:
     nodes: list[Node]
     form: str
     dtype: np.dtype[Any]
-    signal: Signal = field(default_factory=lambda: Signal.assumed(IDENTITY))
+    signal: Signal = _NO_SIGNAL
     data_index: int = 0  # Which input of the first node is the activation.
     steps: list[Affine] = field(default_factory=list)
     centring: int = 0  # How many steps it takes to subtract the mean; 0 if none does.

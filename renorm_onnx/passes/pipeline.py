@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import onnx
 
@@ -22,41 +26,56 @@ _OPSET_FOR_BARE_MODELS = 17
 _MOST_REPEATS = 4
 
 
-def fold_model(model: Model) -> tuple[Model, Report]:
-    """Fold `model`, which is not changed. If there is nothing to do, it is the result."""
-    folded, report, has_gaps = _fold_once(model)
-    # Shapes that were lost in a norm's nodes are known once those are gone.
-    for _ in range(_MOST_REPEATS if has_gaps and folded is not model else 0):
-        again, later, has_gaps = _fold_once(folded)
-        if again is folded:
-            break
-        folded, report = again, Report(report.folded + later.entries)
+def fold_model(model: Model, *, postpone_checks: bool = False) -> tuple[Model, Report]:
+    """Fold `model`, which is not changed. If there is nothing to do, it is the result.
+
+    Whether float32 and float64 weights stay in range takes a pass over them to tell, and they
+    all but always do. With `postpone_checks` that pass is spared; reading the result's weights
+    then raises `Blocked` if they do not, and the caller has to fold again without it.
+    """
+    with _collector_paused():
+        folded, report, has_gaps = _fold_once(model, postpone_checks)
+        # Shapes that were lost in a norm's nodes are known once those are gone.
+        for _ in range(_MOST_REPEATS if has_gaps and folded is not model else 0):
+            again, later, _ = _fold_once(folded, postpone_checks)
+            if again is folded:
+                break
+            folded, report = again, Report(report.folded + later.entries)
     return folded, report
 
 
-def _fold_once(model: Model) -> tuple[Model, Report, bool]:
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many objects that all live to the end, and searching them for garbage is slow."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _fold_once(model: Model, postpone_checks: bool) -> tuple[Model, Report, bool]:
+    def fold_graphs(source: Model) -> tuple[Model, Report, Context]:
+        context = Context(View(source), postpone_checks)
+        with np.errstate(all="ignore"):  # The guards test for what is not finite.
+            report = Engine(context).run()
+        if not context.view.edited:
+            return model, report, context
+        result = write_back(context.view, context.constants.is_pure)
+        _settle_our_domain(result.proto)
+        return result, report, context
+
     functions = Functions(model)
     # A trial with every function inlined shows which of them the fold has to change.
     trial = functions.inline(functions.inlinable, traced=True) if functions.inlinable else model
-    result, report, context = _fold_graphs(trial)
-    if not context.view.edited:
-        result = model
-    elif trial is not model:
+    result, report, context = fold_graphs(trial)
+    if trial is not model and result is not model:
         touched = (*context.view.edited, *context.constants.evaluated)
         needed = functions.origins(node.proto for node in touched)
-        result = _fold_graphs(functions.inline(needed) if needed else model)[0]
+        result = fold_graphs(functions.inline(needed) if needed else model)[0]
     return result, report, context.shapes.has_gaps
-
-
-def _fold_graphs(model: Model) -> tuple[Model, Report, Context]:
-    context = Context(View(model))
-    with np.errstate(all="ignore"):  # The guards test for what is not finite.
-        report = Engine(context).run()
-    if not context.view.edited:
-        return model, report, context
-    result = write_back(context.view, context.constants.is_pure)
-    _settle_our_domain(result.proto)
-    return result, report, context
 
 
 def _settle_our_domain(proto: onnx.ModelProto) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +21,7 @@ class QuantizedKernel(Kernel):
     def __init__(self, context: Context, node: Node, groups: int, outputs_first: bool) -> None:
         codes = context.constants.storage(node.inputs[0])
         scale, zero = context.argument(node, 1), context.argument(node, 2)
-        if codes is None or scale is None or len(codes.shape) < 2 or scale.dtype.name not in LIMITS:
+        if codes is None or scale is None or len(codes.shape) < 2 or scale.dtype not in LIMITS:
             raise Blocked("its quantized weights are not constant")
         dtype = context.shapes.dtype(node.outputs[0])
         super().__init__(codes, scale.dtype if dtype is None else dtype, groups, outputs_first)
@@ -35,11 +36,13 @@ class QuantizedKernel(Kernel):
     def respond(self, shift: Array) -> Array:
         return self._dequantized.respond(shift)
 
-    def check(self, scales: Scales, step: Array, faintest: float, *, on_inputs: bool) -> None:
+    def check(
+        self, scales: Scales, step: Array, faintest: Callable[[], float], *, on_inputs: bool
+    ) -> None:
         factor, _ = self._factor(scales)
-        size, limits = np.abs(factor), LIMITS[self._scale.dtype.name]
+        size, limits = np.abs(factor), LIMITS[self._scale.dtype]
         old = np.abs(self._aligned(self._scale).astype(np.float64))
-        shrinks = (size < 1 / 4) & (size >= faintest) & (size > 0) & (old > 0)
+        shrinks = (size < 1 / 4) & (size >= faintest()) & (size > 0) & (old > 0)
         if (shrinks & (old * size < limits.smallest / 4)).any() or (
             old * size
         ).max() > limits.largest:
@@ -54,7 +57,7 @@ class QuantizedKernel(Kernel):
         codes, factor = self._move_signs(factor)
         scale = self._aligned(self._scale).astype(np.float64) * factor
         shape = scale.shape if self._block_size else self._scale.shape if axis is None else (-1,)
-        arrays = {1: scale.astype(self._scale.dtype).reshape(shape)}
+        arrays: dict[int, Array] = {1: scale.astype(self._scale.dtype).reshape(shape)}
         if codes is not None:
             arrays[0] = codes
         if self._zero is not None and axis != self._axis:

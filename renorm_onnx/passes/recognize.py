@@ -84,7 +84,7 @@ def _parameters(context: Context, node: Node) -> list[Array]:
     shapes = [list(array.shape) for array in arrays]
     if any(len(shape) != 1 or shape != shapes[0] or not shape[0] for shape in shapes):
         raise _malformed(context, node, f"its parameters must be equal vectors, not {shapes}")
-    if any(array.dtype.name not in LIMITS for array in arrays):
+    if any(array.dtype not in LIMITS for array in arrays):
         raise _malformed(context, node, "its parameters must have a float type")
     return arrays
 
@@ -98,7 +98,7 @@ def _read(context: Context, node: Node, norm: Norm) -> None:
         raise _malformed(
             context, node, f"its input is {norm.dtype}, but not all its parameters are"
         )
-    if norm.dtype.name not in LIMITS:
+    if norm.dtype not in LIMITS:
         raise _malformed(context, node, f"its input is {norm.dtype}")
     if shape is not None and (
         len(shape) < 2 or (isinstance(shape[1], int) and shape[1] != channels)
@@ -112,8 +112,9 @@ def _read(context: Context, node: Node, norm: Norm) -> None:
     sigma = (
         spread if node.op == INFERENCE else np.sqrt(spread + node.attribute("epsilon", _EPSILON))
     )
-    norm.warnings = _suspicions(gamma, mean, spread, is_variance=node.op != INFERENCE)
-    if not (np.isfinite(parameters).all() and sigma.min() > 0):
+    is_finite = bool(np.isfinite(parameters).all())
+    norm.warnings = _suspicions(gamma, mean, spread, node.op != INFERENCE, is_finite)
+    if not (is_finite and sigma.min() > 0):
         raise Blocked("its parameters are not finite, or its sigma is not positive")
     scale = gamma / sigma
     norm.steps, norm.centring = [Affine(np.ones(column), -mean), Affine(scale, beta)], 1
@@ -126,11 +127,15 @@ def _read(context: Context, node: Node, norm: Norm) -> None:
 _EPSILON = float(np.float32(1e-5))
 
 
-def _suspicions(gamma: Array, mean: Array, spread: Array, *, is_variance: bool) -> list[str]:
+def _suspicions(
+    gamma: Array, mean: Array, spread: Array, is_variance: bool, is_finite: bool
+) -> list[str]:
     noun = "variance" if is_variance else "sigma"
     found = []
     if not np.count_nonzero(mean) and (spread == 1).all():
         found.append(f"every mean is 0 and every {noun} is 1: the statistics were never trained")
+    if np.count_nonzero(gamma) == gamma.size and spread.min() > 0 and is_finite:
+        return found
     counts = {
         "a parameter that is not finite": ~np.isfinite(gamma + mean + spread),
         f"a negative {noun}": spread < 0,

@@ -1,7 +1,8 @@
 """Writes are lossless and atomic, data file included."""
 
-import os
+import gc
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -91,7 +92,7 @@ def test_a_failure_at_any_rename_leaves_a_whole_model(
     except (renorm_onnx.InputError, KeyboardInterrupt):
         assert failure is KeyboardInterrupt or op_types(onnx.load(path)) == op_types(model)
     assert_close(run(model, feed), run(onnx.load(path), feed))
-    assert not [name for name in os.listdir(tmp_path) if name.startswith(".")]
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_a_failed_verification_writes_nothing(pair, tmp_path):
@@ -129,3 +130,15 @@ def test_a_private_output_stays_private(pair, tmp_path):
         file.chmod(0o600)
     renorm_onnx.fold(path, path, verify=False)
     assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+
+
+def test_weights_are_freed_without_the_garbage_collector(pair, tmp_path):
+    model = load(pair[0])
+    weights = weakref.ref(model.stored[0])
+    gc.disable()
+    try:
+        renorm_onnx.fold(model, tmp_path / "out.onnx", verify=False)
+        del model
+        assert weights() is None
+    finally:
+        gc.enable()

@@ -1,4 +1,4 @@
-"""Whole collections of models: the fold cases, other libraries' exports, ONNX's own, random ones."""
+"""Whole collections: the fold cases, other libraries' exports, ONNX's models, random graphs."""
 
 from pathlib import Path
 

@@ -41,17 +41,18 @@ FOLDS = {
     "layer on two paths": f"""a = Conv(x, w) p = AveragePool<kernel_shape = [3, 3], {PADS[1:]}(a)
         b = Add(a, p) c = Add(b, a) y = Norm4(c)""",
     "residual block": f"a = Conv(x, w) b = Conv{PADS}(a, same) c = Add(a, b) y = Norm4(c)",
-    "residual after Relu": "a = Conv(x, w) r = Relu(a) b = Conv(x, v) c = Add(r, b) y = Positive4(c)",
+    "sum with a Relu": "a = Conv(x, w) r = Relu(a) b = Conv(x, v) c = Add(r, b) y = Positive4(c)",
     "second reader undoes it": "a = Conv(x, w) y = Norm4(a) y2 = Conv(a, same)",
     "concat on height": "a = Conv(x, w) b = Conv(x, v) c = Concat<axis = 2>(a, b) y = Norm4(c)",
     "concat on batch": "a = Conv(x, w) b = Conv(x, v) c = Concat<axis = 0>(a, b) y = Norm4(c)",
     "concat downstream": "a = Norm3(x) r = Relu(x) c = Concat<axis = 1>(r, a) y = Conv(c, wide)",
-    "two norms into a concat": "a = Norm3(x) b = Renorm3(x) c = Concat<axis = 1>(a, b) y = Conv(c, wide)",
+    "two norms into a concat": """a = Norm3(x) b = Renorm3(x) c = Concat<axis = 1>(a, b)
+        y = Conv(c, wide)""",
     "sum of two norms": "a = Norm3(x) b = Conv<group = 3>(x, dw) c = Add(a, b) y = Conv(c, point)",
     "split": "a = Conv(x, w) b, y2 = Split<axis = 1, num_outputs = 2>(a) y = Norm2(b)",
     "slice of channels": "a = Conv(x, w) b = Slice(a, one, four, one) y = Norm3(b)",
-    "channel shuffle": """a = Conv(x, w) b = Reshape(a, grouped) c = Transpose<perm = [0, 2, 1, 3, 4]>(b)
-        d = Reshape(c, ungrouped) y = Norm4(d)""",
+    "channel shuffle": """a = Conv(x, w) b = Reshape(a, grouped)
+        c = Transpose<perm = [0, 2, 1, 3, 4]>(b) d = Reshape(c, ungrouped) y = Norm4(d)""",
     "reshape of positions": "a = Conv(x, w) b = Reshape(a, rows) y = Norm4(b)",
     "channels last, flattened": """a = Conv(x, w) b = Transpose<perm = [0, 2, 3, 1]>(a)
         c = Reshape(b, tall) y = Norm4(c)""",
@@ -62,7 +63,8 @@ FOLDS = {
     "global max": "a = Conv(x, w) b = GlobalMaxPool(a) y = Positive4(b)",
     "edge padding": 'a = Norm3(x) b = Pad<mode = "edge">(a, ring) y = Conv(b, w)',
     "resize": 'a = Conv(x, w) b = Resize<mode = "linear">(a, , twice) y = Norm4(b)',
-    "pixel shuffle": 'a = Conv(x, eight) b = DepthToSpace<blocksize = 2, mode = "CRD">(a) y = Norm2(b)',
+    "pixel shuffle": """a = Conv(x, eight) b = DepthToSpace<blocksize = 2, mode = "CRD">(a)
+        y = Norm2(b)""",
     "space to depth": "a = Norm3(x) b = SpaceToDepth<blocksize = 2>(a) y = Conv(b, twelve)",
     "dropout": "a = Norm3(x) b = Dropout(a) y = Conv(b, w)",
     "scale into a padded layer": f"a = Mul(x, s3) y = Conv{PADS}(a, w)",
@@ -159,7 +161,8 @@ def test_spelled_out_gelu_stays_whole():
 
 def test_a_stack_of_preactivation_blocks_folds_completely():
     blocks = "".join(
-        f" n{i} = Positive4(s{i}) r{i} = Relu(n{i}) c{i} = Conv{PADS}(r{i}, same) s{i + 1} = Add(s{i}, c{i})"
+        f" n{i} = Positive4(s{i}) r{i} = Relu(n{i})"
+        f" c{i} = Conv{PADS}(r{i}, same) s{i + 1} = Add(s{i}, c{i})"
         for i in range(3)
     )
     model, feed = sketch(

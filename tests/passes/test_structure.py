@@ -45,7 +45,8 @@ def test_a_norm_behind_an_unknown_operator_folds_downstream():
 
 
 def test_a_tensor_that_keeps_its_name_keeps_its_values():
-    body = "a = Conv(x, w) p = GlobalAveragePool(a) b = Norm4(p) r = Relu(b) c = Norm4(r) f = Flatten(c) y = MatMul(f, v)"
+    body = """a = Conv(x, w) p = GlobalAveragePool(a) b = Norm4(p) r = Relu(b)
+        c = Norm4(r) f = Flatten(c) y = MatMul(f, v)"""
     model, feed = sketch(body, x=(2, 3, 5), w=(4, 3, 2), v=(4, 2))
     folded = judge(model, feed).model
     old, new = ({name for node in m.graph.node for name in node.output} for m in (model, folded))
@@ -88,7 +89,8 @@ def test_a_norm_in_a_branch_folds_into_a_layer_outside():
 
 FUNCTIONS = """
     <domain: "local", opset_import: ["": 18]>
-    Block <slope: float = 0.3> (i, w, s) => (o) { a = Gemm(i, w) b = Mul(a, s) o = LeakyRelu<alpha: float = @slope>(b) }
+    Block <slope: float = 0.3> (i, w, s) => (o) {
+        a = Gemm(i, w) b = Mul(a, s) o = LeakyRelu<alpha: float = @slope>(b) }
     <domain: "local", opset_import: ["": 18, "local": 1]>
     Outer (i, w, s) => (o) { a = local.Block(i, w, s) o = local.Other(a) }
     <domain: "local", opset_import: ["": 18]>

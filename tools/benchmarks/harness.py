@@ -5,8 +5,12 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 
 from renorm_onnx.runtime.timing import interleave
+
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @dataclass
@@ -25,3 +29,7 @@ def medians(
     """Median seconds per call of each job, from one interleaved run."""
     timings = interleave(jobs, rounds, warmup=warmup, calls=calls)
     return {name: statistics.median(seconds) for name, seconds in timings.items()}
+
+
+def run_section(name: str) -> list[Table]:
+    return import_module(f"tools.benchmarks.{name}").run()

@@ -19,8 +19,8 @@ NETWORKS = {
     "EfficientNet-B0": "efficientnet_b0.ra_in1k",
     "DenseNet-121": "densenet121.ra_in1k",
 }
-# Our operator; BatchNormalization; Sub, Div, Mul, Add; and no norms, which computes nonsense.
-FORMS = ("op", "bn", "spelled", "plain")
+FORM_NAMES = {"bn": "BatchNorm", "op": "our operator", "spelled": "spelled out"}
+FORMS = (*FORM_NAMES, "plain")  # The last has no norms, so it computes nonsense at no cost.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "renorm-onnx")
 
 

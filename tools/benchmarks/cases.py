@@ -1,0 +1,42 @@
+"""How many of the fold cases each optimizer gets right."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import renorm_onnx
+from tools.benchmarks.harness import Table
+from tools.fold_cases.score import VERDICTS, score_all
+
+
+def run() -> list[Table]:
+    with tempfile.TemporaryDirectory() as scratch:
+        cases, results = Path(scratch, "cases"), Path(scratch, "results")
+        for script, *arguments in (("make_cases", cases), ("run_peers", cases, results)):
+            command = [sys.executable, "-m", f"tools.fold_cases.{script}", *arguments]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        for source in cases.glob("*.onnx"):
+            renorm_onnx.fold(source, results / source.name)
+        verdicts = {"renorm-onnx": [score.verdict for score in score_all(cases, results).values()]}
+        for peer, scores in json.loads((results / "scores.json").read_text()).items():
+            verdicts[peer] = [score["verdict"] for score in scores.values()]
+    return [
+        Table(
+            "Scores",
+            f"The {len(verdicts['renorm-onnx'])} models of `tools/fold_cases`, seed 0, measured by "
+            "`tools/bench cases`. *Right*: the outputs match and no foldable norm is left. "
+            "*Missed*: they match, but one is left. *Wrong*: outputs or interface differ. *Broken*: "
+            "no result, or one that does not load. `onnxoptimizer_bn` has its batch-norm passes "
+            "switched on, and `ort_basic` is onnxruntime's optimizer.",
+            ["optimizer", "right", "missed", "wrong", "broken"],
+            [
+                [name, *(str(Counter(found)[v]) for v in VERDICTS)]
+                for name, found in verdicts.items()
+            ],
+        )
+    ]
