@@ -12,6 +12,8 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
+from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 
 from renorm_onnx.errors import RunError, extra
 from renorm_onnx.graph.model import Model, copy_of
@@ -114,7 +116,43 @@ def _importable(model: Model) -> onnx.ModelProto:
     if 0 < opset_of(proto) < _OLDEST_OPSET:
         proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
     proto.graph.name = _entry_point(proto.graph)
-    return model.with_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True)).to_proto()
+    proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
+    _crop_single_windows(proto.graph)
+    return model.with_proto(onnx.shape_inference.infer_shapes(proto)).to_proto()
+
+
+def _crop_single_windows(graph: onnx.GraphProto) -> None:
+    """IREE 3.14 fails on a strided Conv that takes one step along an axis and leaves input over.
+
+    Cropping the input to that one window changes no result.
+    """
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type != "Conv":
+            continue
+        x, kernel, y = (shapes.get(name, [])[2:] for name in (*node.input[:2], node.output[0]))
+        given = {attribute.name: attribute for attribute in node.attribute}
+        automatic = "auto_pad" in given and given["auto_pad"].s.startswith(b"SAME")
+        if automatic or "strides" not in given or 1 not in y or not (x and kernel and all(x)):
+            continue
+        pads = given["pads"].ints if "pads" in given else [0] * 2 * len(x)
+        dilations = given["dilations"].ints if "dilations" in given else [1] * len(x)
+        ends = list(x)
+        for axis in (axis for axis, size in enumerate(y) if size == 1):
+            reach = (kernel[axis] - 1) * dilations[axis] + 1 - pads[axis]
+            if reach > 0:
+                ends[axis], pads[len(x) + axis] = min(reach, x[axis]), max(reach - x[axis], 0)
+                given["strides"].ints[axis] = 1
+        if ends != x:
+            cropped = f"{node.output[0]}/window"
+            bounds = {"starts": [0] * len(x), "ends": ends, "axes": range(2, 2 + len(x))}
+            names = [f"{cropped}/{key}" for key in bounds]
+            for name, values in zip(names, bounds.values(), strict=True):
+                graph.initializer.append(from_array(np.array(values, np.int64), name))
+            graph.node.insert(index, make_node("Slice", [node.input[0], *names], [cropped]))
+            node.input[0] = cropped
 
 
 def _compile(text: str, label: str, *flags: str) -> bytes:

@@ -69,6 +69,21 @@ def test_the_training_form_runs_in_iree():
         graphs.assert_near(*pair)
 
 
+def test_strided_convolutions_that_take_a_single_step():
+    model = graphs.parse("""
+        g (float[N, 16, 4, 4] x, float[8, 16, 3, 3] w)
+            => (float[N, 8, 1, 1] a, float[N, 8, 1, 2] b, float[N, 8, 1, 1] c) {
+            a = Conv <strides = [2, 2]> (x, w)
+            b = Conv <strides = [4, 2], pads = [1, 1, 1, 1]> (x, w)
+            c = Conv <strides = [3, 3], pads = [0, 1, 2, 1], dilations = [2, 2]> (x, w)
+        }
+    """)
+    feed = {"x": torch.randn(2, 16, 4, 4).numpy(), "w": torch.randn(8, 16, 3, 3).numpy()}
+    expected = open_runner(model)(feed)
+    for name, actual in open_runner(model, runtime="iree")(feed).items():
+        graphs.assert_near(actual, expected[name])
+
+
 def test_weights_with_awkward_names_stay_apart():
     names = ["é", "è", "a.b", "a_b", '"}\n#-}', "1"]
     model = graphs.parse("g (float[2] x) => (float[N] y) { y = Concat <axis = 0> (x) }")
