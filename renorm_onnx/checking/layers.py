@@ -8,14 +8,14 @@ residual sum or a saturated Softmax, do not excuse it: other inputs would bring 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from renorm_onnx.checking.flow import Flow
 from renorm_onnx.checking.pairing import UNRELATED, Pair, joined, pair_up
 from renorm_onnx.checking.result import LayerCheck
 from renorm_onnx.checking.subjects import Sample, Trace
 
-__all__ = ["compare_layers"]
+__all__ = ["Layers", "compare_layers"]
 
 _UNDONE = 30  # An error that falls by this factor in one step was undone.
 _FEW_VALUES = 8  # So few can all be near zero by chance.
@@ -27,6 +27,13 @@ _PASSIVE = {
 }
 
 
+@dataclass(frozen=True)
+class Layers:
+    checks: tuple[LayerCheck, ...] = ()
+    first: LayerCheck | None = None
+    sudden: bool = False  # Whether the error appears at one layer, as rounding errors do not.
+
+
 def compare_layers(
     flow: Flow,
     expected: Sequence[Trace],
@@ -34,7 +41,7 @@ def compare_layers(
     tolerance: float,
     failed_outputs: Mapping[str, float],
     owners: Mapping[str, str],
-) -> tuple[list[LayerCheck], LayerCheck | None]:
+) -> Layers:
     """Check the candidate's inner tensors, and name the first faulty layer if there is one.
 
     `failed_outputs` has the errors of the outputs that differ. `owners` gives the PyTorch module
@@ -64,12 +71,14 @@ def compare_layers(
         label = node.name or layer
         return LayerCheck(label, node.op_type, name, pair.reference, pair.error, tolerance, sources)
 
-    checks = [check(name, name) for name in kept]
-    first = next((n for n, p in kept.items() if p.error > tolerance or n in failed_outputs), None)
-    if first is None:
-        return checks, None
+    checks = tuple(check(name, name) for name in kept)
+    beyond = [n for n, pair in kept.items() if pair.error > tolerance or n in failed_outputs]
+    jump = next((name for name in beyond if _jumps(flow, name, kept, tolerance)), None)
+    start = beyond[0] if beyond and failed_outputs else jump
+    if start is None:
+        return Layers(checks)
 
-    first = _onset(flow, first, kept, tolerance)
+    first = _onset(flow, start, kept, tolerance)
     agreeing = {n for n, p in pairs.items() if p.error * 3 < min(kept[first].error, tolerance)}
     unpaired = _upstream(flow, first, kept)[0]
     suspects = [name for name in ours if name in unpaired and agreeing.isdisjoint(following[name])]
@@ -82,7 +91,7 @@ def compare_layers(
     # Without a counterpart for each, a few layers can share the blame.
     rest = [flow.producer[name].name or name for name in active[1:] if name != first]
     sources += [f"or {name}" for name in rest] if len(rest) <= 4 else []
-    return checks, check(first, layer, tuple(sources))
+    return Layers(checks, check(first, layer, tuple(sources)), jump is not None)
 
 
 def _following(flow: Flow, pairs: Mapping[str, Pair], ends: set[str]) -> dict[str, list[str]]:
@@ -130,19 +139,21 @@ def _upstream(flow: Flow, name: str, pairs: Mapping[str, Pair]) -> tuple[set[str
     return set(unpaired), paired
 
 
+def _jumps(flow: Flow, name: str, pairs: Mapping[str, Pair], tolerance: float) -> bool:
+    """Whether a layer with weights makes the error at `name` ten times that of its inputs."""
+    unpaired, parents = _upstream(flow, name, pairs)
+    before = max([tolerance / 50, *(pairs[parent].error for parent in parents)])
+    has_weights = any(flow.constants(flow.producer[tensor]) for tensor in unpaired)
+    return has_weights and pairs[name].error > 10 * before
+
+
 def _onset(flow: Flow, first: str, pairs: Mapping[str, Pair], tolerance: float) -> str:
-    """The layer at which the error jumped, which may be before it passed the tolerance."""
-    name = first
-    while pairs[name].error > tolerance / 20:
-        unpaired, parents = _upstream(flow, name, pairs)
-        worst = max(parents, key=lambda parent: pairs[parent].error, default=None)
-        before = max(pairs[worst].error if worst else 0, tolerance / 50)
-        has_weights = any(flow.constants(flow.producer[tensor]) for tensor in unpaired)
-        if has_weights and pairs[name].error > 10 * before:
+    """Where the error jumped, which may be before it passed the tolerance at `first`."""
+    name: str | None = first
+    while name is not None and pairs[name].error > tolerance / 20:
+        if _jumps(flow, name, pairs, tolerance):
             return name
-        if worst is None:
-            break
-        name = worst
+        name = max(_upstream(flow, name, pairs)[1], key=lambda n: pairs[n].error, default=None)
     return first
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import onnx
 
+from renorm_onnx.checking.brief import open_briefly
 from renorm_onnx.checking.flow import Flow, is_random
 from renorm_onnx.checking.measure import Array, widened
 from renorm_onnx.graph.model import Model, copy_of
@@ -105,6 +106,8 @@ class OnnxSubject:
             proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in taps if n not in outputs)
             _seed(proto)
             model = model.with_proto(proto)
+        if (self.runtime, self.provider) == ("onnxruntime", CPU):
+            return open_briefly(model)
         return open_runner(model, runtime=self.runtime, provider=self.provider, optimize=False)
 
 

@@ -12,7 +12,15 @@ from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.runtime.inputs import Feed, Shapes, generate_inputs
 from renorm_onnx.runtime.signature import inputs_of, is_float
 
-__all__ = ["Trial", "common_signature", "feed_bytes", "generated_trials", "given_trials", "tamed"]
+__all__ = [
+    "Trial",
+    "common_signature",
+    "feed_bytes",
+    "generated_trials",
+    "given_trials",
+    "nudged",
+    "tamed",
+]
 
 _BATCHES = (1, 2, 3, 5)
 _CHEAP_FEED, _CHEAP_MODEL = 1 << 16, 1 << 26  # Bytes. Beyond either, two runs have to do.
@@ -94,6 +102,20 @@ def tamed(feed: Feed) -> Feed:
         return np.ones_like(value) if value.dtype.kind in "iu" else value
 
     return {name: tame(value) for name, value in feed.items()}
+
+
+def nudged(feed: Feed) -> Feed:
+    """The feed with each float moved up or down by its last bit."""
+    rng = np.random.default_rng(0)
+
+    def nudge(value: object) -> object:
+        if not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
+            return value
+        return np.asarray(
+            np.nextafter(value, value * rng.choice([0, 2], value.shape).astype(value.dtype))
+        )
+
+    return {name: nudge(value) for name, value in feed.items()}
 
 
 def _batched(model: Model, feed: Feed) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from renorm_onnx.checking.comparison import Comparison
+from renorm_onnx.checking.observer import Observer
 from renorm_onnx.checking.result import UnverifiableError, Verification
 from renorm_onnx.checking.subjects import OnnxSubject, Subject
 from renorm_onnx.checking.tolerance import Tolerances
@@ -90,7 +91,9 @@ def verify(
             if shapes:
                 raise
             raise UnverifiableError(str(error)) from error
-    return Comparison(theirs, ours, trials, tolerances, notes).run()
+    observer = Observer(theirs, ours, trials, tolerances)
+    observer.notes += notes
+    return Comparison(observer).run()
 
 
 def _input_problem(reference: OnnxSubject, candidate: OnnxSubject) -> str | None:

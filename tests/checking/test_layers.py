@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from renorm_onnx import fold, verify
-from renorm_onnx.checking import comparison, subjects
+from renorm_onnx.checking import UnverifiableError, observer, subjects
 from tests.checking.graphs import mlp, parse, scaled
 
 RESIDUAL = """g (float[N, 8] x) => (float[N, 8] y) {
@@ -73,6 +73,44 @@ def test_a_name_reused_for_normalized_values_is_no_fault(between, factor):
     assert verify(model, fused) and verify(fused, model)
 
 
+def test_rounding_that_piles_up_inside_but_not_at_the_outputs_is_no_fault():
+    body = " ".join(f"t{i + 1} = Mul(t{i}, k)" for i in range(12))
+    text = f"g (float[N, 8] t0) => (float[N, 8] y) {{ {body} y = Add(t12, large) }}"
+    model = parse(text, k=1, large=1e3)
+    result = verify(model, scaled(model, "k", 1 + 1.5e-5))
+    assert result and result.layers[-1].error > 1e-4
+
+
+def chaotic(depth):
+    body = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i})" for i in range(depth))
+    text = f"g (float[N, 64] t0) => (float[N, 64] y) {{ {body} y = Identity(t{depth}) }}"
+    rng = np.random.default_rng(0)
+    model = parse(text, **{f"w{i}": rng.normal(0, 0.4, (64, 64)) for i in range(depth)})
+    return model, scaled(model, "w0", 1 + 1e-7)
+
+
+def test_a_sensitive_network_is_held_to_its_own_sensitivity_but_faults_still_show():
+    model, rounded = chaotic(17)
+    result = verify(model, rounded)
+    assert result and result.max_error > 1e-4 and "sensitive" in result.notes[0]
+    assert not verify(model, rounded, rtol=1e-4)
+    for index in (0, 8):
+        faulty = scaled(rounded, f"w{index}", 1.002)
+        assert verify(model, faulty).first_layer.name == f"node_m{index}"
+
+
+def test_a_network_that_is_chaotic_on_generated_inputs_is_unverifiable():
+    with pytest.raises(UnverifiableError, match="chaotic"):
+        verify(*chaotic(40))
+
+
+def test_cancellation_that_a_fold_brought_in_is_a_fault():
+    head = "g (float[N, 8] x) => (float[N, 8] y)"
+    model = parse(f"{head} {{ c = Sub(x, mean) y = Mul(c, k) }}", mean=1e4, k=0.7)
+    fused = parse(f"{head} {{ c = Mul(x, k) y = Sub(c, shift) }}", shift=7e3, k=0.7)
+    assert not verify(model, fused, 1e4 + np.random.default_rng(0).normal(0, 0.3, (4, 8)))
+
+
 def test_a_norm_folded_across_a_concat_leaves_both_layers_under_suspicion():
     text = """g (float[N, 8] x) => (float[N, 16] y) {
         a = MatMul(x, p) b = MatMul(x, q) c = Concat<axis=1>(a, b) n = Mul(c, k) y = Relu(n) }"""
@@ -83,7 +121,7 @@ def test_a_norm_folded_across_a_concat_leaves_both_layers_under_suspicion():
 
 
 def test_large_inputs_are_sampled_in_several_passes(monkeypatch):
-    monkeypatch.setattr(comparison, "_TAP_BYTES", 1)
+    monkeypatch.setattr(observer, "_TAP_BYTES", 1)
     body = " ".join(f"t{i + 1} = Add(t{i}, k)" for i in range(40))
     text = f"g (float[N, 8] t0) => (float[N, 8] y) {{ {body} m = MatMul(t40, w) y = Relu(m) }}"
     model = parse(text, k=0.1, w=(8, 8))
@@ -92,15 +130,15 @@ def test_large_inputs_are_sampled_in_several_passes(monkeypatch):
 
 
 def test_one_session_is_open_at_a_time(monkeypatch):
-    opened, open_runner = [], subjects.open_runner
+    opened, open_briefly = [], subjects.open_briefly
 
     def watched(*args, **options):
         assert all(earlier() is None for earlier in opened)
-        runner = open_runner(*args, **options)
+        runner = open_briefly(*args, **options)
         opened.append(weakref.ref(runner))
         return runner
 
-    monkeypatch.setattr(subjects, "open_runner", watched)
+    monkeypatch.setattr(subjects, "open_briefly", watched)
     half = mlp("float16", np.float16)
     assert not verify(half, scaled(half, "w2", 2)) and len(opened) == 4
 
