@@ -30,7 +30,8 @@ def run() -> list[Table]:
             "Scores",
             f"The {len(verdicts['renorm-onnx'])} models of `tools/fold_cases`, seed 0, measured by "
             "`tools/bench cases`. *Right*: the outputs match and no foldable norm is left. "
-            "*Missed*: they match, but one is left. *Wrong*: outputs or interface differ. *Broken*: "
+            "*Missed*: they match, but one is left. *Wrong*: outputs or interface differ. "
+            "*Broken*: "
             "no result, or one that does not load. `onnxoptimizer_bn` has its batch-norm passes "
             "switched on, and `ort_basic` is onnxruntime's optimizer.",
             ["optimizer", "right", "missed", "wrong", "broken"],
