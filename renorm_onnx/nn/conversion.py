@@ -93,7 +93,8 @@ def convert(
         _carry_over(
             module, layer, as_vector(source.weight), as_vector(source.bias), source.own_names
         )
-        if isinstance(layer.wrapper, OriginalForward):
+        by_attributes = not isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if isinstance(layer.wrapper, OriginalForward) or (by_attributes and not source.std.is_meta):
             check_kept(module, layer)
         if isinstance(module, nn.SyncBatchNorm):
             return _synchronized(layer, process_group or module.process_group)
@@ -128,7 +129,7 @@ def _checked_source(module: nn.Module) -> Source | None:
     return read_source(module)
 
 
-def _synchronized(layer: BatchRenorm, process_group: Any) -> BatchRenorm | None:
+def _synchronized(layer: BatchRenorm, process_group: Any) -> BatchRenorm:
     if isinstance(layer, SyncBatchRenorm) and process_group is None:
         return layer
     if layer.microbatch_size is not None:

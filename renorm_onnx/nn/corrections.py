@@ -23,16 +23,16 @@ __all__ = ["correct"]
 
 
 def correct(
-    layer: BatchRenorm, mean: Tensor, std: Tensor, count: Tensor | None, compiling: bool
+    layer: BatchRenorm, mean: Tensor, std: Tensor, count: Tensor | None, traced: bool
 ) -> tuple[Tensor, Tensor]:
     """r and d for detached batch statistics, which hold a value per microbatch and channel."""
     buffers: Any = layer._buffers  # Module.__getattr__ costs as much as a tensor operation.
     state = buffers["running_mean"], buffers["running_std"], buffers["num_batches_tracked"]
     arguments = (mean, std, count, *state, layer.clip_counts, layer.momentum)
     plan = layer.schedule
-    if not compiling:
+    if not traced:
         return once(id(layer), _step, *arguments, plan, mean.is_cpu)
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or not torch.compiler.is_compiling():
         return _step(*arguments, plan, False)
     marks = [plan.warmup_steps, plan.r_steps, plan.d_steps]
     return torch.ops.renorm_onnx.saved_step(*arguments, plan.r_max, plan.d_max, marks)

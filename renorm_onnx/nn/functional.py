@@ -72,15 +72,15 @@ def _normalize(
     layer: BatchRenorm, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None
 ) -> Tensor:
     group, eps = layer.peers(), layer.eps
-    compiling = torch.compiler.is_compiling()
-    if compiling or not (x.is_cpu or x.is_cuda):
+    traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+    if traced or not (x.is_cpu or x.is_cuda):
         moments = measure(x, mask, group, fused=False)
         std = (moments.var.detach() + eps).sqrt()
-        r, d = correct(layer, moments.mean.detach(), std, moments.counts, compiling)
+        r, d = correct(layer, moments.mean.detach(), std, moments.counts, traced)
         return _formula(x, weight, bias, r, d, moments, eps, mask)
     moments = measure(x if mask is None else x.detach(), mask, group, fused=True)
     std = moments.var.add(_scalar(eps, weight.dtype)).sqrt_()
-    r, d = correct(layer, moments.mean, std, moments.counts, compiling)
+    r, d = correct(layer, moments.mean, std, moments.counts, traced)
     return _Fused.apply(x, weight, bias, (r, d, moments, std, eps, mask, group))
 
 

@@ -139,15 +139,20 @@ class BatchRenorm(nn.Module):
                     f"expected {self.num_features} channels on axis 1 (got shape {tuple(x.shape)})"
                 )
             return renormalize(self, x, weight, bias, None if mask is None else fit_mask(mask, x))
+        return self._infer(x, weight, bias)
 
+    def _infer(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         mean, std = self.running_mean, self.running_std
-        if torch.is_grad_enabled():  # A training call may move them before the backward pass.
-            mean, std = mean.clone(), std.clone()
-            if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-                x = plain_strides(x)
-        ones = torch.ones_like(std)
+        exporting = torch.jit.is_tracing() or torch.compiler.is_exporting()
+        if torch.is_grad_enabled() and not exporting:
+            mean, std = mean.clone(), std.clone()  # A training call may move them before backward.
+            x = x if torch.compiler.is_compiling() else plain_strides(x)
+        vectors = [weight / std, bias, mean, torch.ones_like(std)]
+        if exporting:  # ONNX optimizers turn a norm of mixed types into an invalid model.
+            vectors = [v if v.dtype == x.dtype else v.to(x.dtype) for v in vectors]
+        scale, bias, mean, ones = vectors
         cudnn = x.is_cuda and torch.backends.cudnn.enabled
-        return torch.batch_norm(x, weight / std, bias, mean, ones, False, 0.0, 0.0, cudnn)
+        return torch.batch_norm(x, scale, bias, mean, ones, False, 0.0, 0.0, cudnn)
 
     def _wide_parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the type of the statistics, with stand-ins for absent ones."""

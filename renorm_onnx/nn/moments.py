@@ -71,8 +71,8 @@ def measure(x: Tensor, mask: Tensor | None, group: Any, *, fused: bool) -> Momen
 def _fused(x: Tensor) -> Moments:
     if x.dtype in HALF_TYPES:
         # Only float32 running statistics make the CPU kernel return float32.
-        unused = x.new_zeros(x.shape[1], dtype=torch.float32)
-        return Moments(*torch.batch_norm_update_stats(x, unused, unused, 0.0))
+        unused = x.new_zeros(2, x.shape[1], dtype=torch.float32)
+        return Moments(*torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
     # On contiguous images the CPU kernel is not vectorized, and takes most of the step.
     if x.numel() >= _DETOURS_PAY_FROM and x.is_cpu and x.stride(1) > 1 and x.is_contiguous():
         if x.shape[0] >= _MANY_EXAMPLES:

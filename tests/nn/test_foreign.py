@@ -66,6 +66,17 @@ def test_avalanche():
     assert untrained(x).isfinite().all() and untrained.limits() == (1, 0)
 
 
+def test_a_look_alike_with_other_arithmetic_is_refused():
+    class Edited(nn.Module):
+        def forward(self, x):
+            return LikeAvalanche.forward(self, x).relu()
+
+    source = LikeAvalanche(torch.zeros(1, 4, 1, 1), torch.ones(1, 4, 1, 1))
+    source.__class__ = Edited
+    with pytest.raises(renorm_onnx.InputError, match=r"0 \(Edited\): its forward gives other"):
+        convert(nn.Sequential(source))
+
+
 @pytest.fixture
 def agent():
     from sb3_contrib import CrossQ

@@ -80,8 +80,34 @@ def test_torch_export_gives_standard_operators(training):
     model, x = network().train(training), torch.randn(6, 4, 3).double()
     program = torch.export.export(copy.deepcopy(model), (x,))
     assert "renorm" not in program.graph_module.code
+    # This is also the arithmetic of accelerators, which keeps every decision in tensors.
+    program.module()(x / 0)
     for _ in range(3):
         assert_exact(program.module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_goes_on_training():
+    model, x = network(), 3 * torch.randn(6, 4).double()
+    traced = torch.jit.trace(copy.deepcopy(model), x, check_trace=False)
+    traced.load_state_dict(model.state_dict())
+    for _ in range(3):
+        assert_exact(outcome(traced, call, x), outcome(model, call, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_plain_onnx_export_gives_a_file_that_runs(dynamo, dtype, tmp_path):
+    import onnxruntime
+
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), random_layer()).to(dtype).eval()
+    x = torch.randn(2, 4, 3).to(dtype)
+    torch.onnx.export(model, (x,), tmp_path / "plain.onnx", input_names=["x"], dynamo=dynamo)
+    (y,) = onnxruntime.InferenceSession(tmp_path / "plain.onnx").run(None, {"x": x.numpy()})
+    expected = model(x)
+    error = (torch.from_numpy(y) - expected).abs().max()
+    assert error <= 8 * torch.finfo(dtype).eps * expected.abs().max()
 
 
 def test_torch_fx_keeps_a_layer_whole():
