@@ -48,7 +48,9 @@ class Inference:
         bare = self._bare_model()
         self._infos = self._infer(bare)
         self.has_gaps = self._finds_gaps()
-        if self.has_gaps and (hints := self._layer_inputs() | self._declarations(bare)):
+        if self.has_gaps and (
+            hints := self._reshapes() | self._layer_inputs() | self._declarations(bare)
+        ):
             graphs = dict(self._graphs(bare.graph))
             ports = {(at, i.name): i for at, g in graphs.items() for i in (*g.input, *g.output)}
             for key, info in hints.items():
@@ -146,6 +148,39 @@ class Inference:
             if stated is not None:
                 hints[key] = info
         return hints
+
+    def _reshapes(self) -> _Infos:
+        """Before opset 14, inference gives up on a Reshape whose target is computed."""
+        hints = {}
+        for node in self._view.nodes:
+            if node.kind != "Reshape" or len(node.inputs) != 2 or not node.outputs:
+                continue
+            y, (rank, *_) = node.outputs[0], shape_in(self.info(node.inputs[1])) or (None,)
+            info = self.info(y)
+            if (
+                info is not None
+                and shape_in(info) is None
+                and isinstance(rank, int)
+                and rank <= _LONGEST_ARGUMENT
+            ):
+                element = info.type.tensor_type.elem_type
+                sizes = self._listed_sizes(node.inputs[1], rank)
+                hints[_key(y)] = helper.make_tensor_value_info(y.source_name, element, sizes)
+        return hints
+
+    def _listed_sizes(self, target: Value, rank: int) -> list[int | None]:
+        """The constant entries of a shape that a Concat puts together one by one."""
+        concat, sizes = target.producer, []
+        for piece in concat.inputs if concat and concat.kind == "Concat" else ():
+            node = piece.producer
+            stored = (node.inputs[0] if node and node.kind == "Unsqueeze" else piece).stored
+            if stored is not None:
+                sizes += [
+                    s if s > 0 else None for s in self._view.model.array(stored).ravel().tolist()
+                ]
+            elif shape_in(self.info(piece)) == (1,):
+                sizes.append(None)
+        return sizes if len(sizes) == rank else [None] * rank
 
     def _layer_inputs(self) -> _Infos:
         """Where inference is lost, a layer still fixes the rank and the channels of its input."""

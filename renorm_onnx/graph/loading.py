@@ -39,11 +39,13 @@ def load(source: Source) -> Model:
     """Check `source` and split it into skeleton and weights. External data is not read."""
     if isinstance(source, Model):
         return source
+    label = source if isinstance(source, str | os.PathLike) else "the model"
     try:
         return _load(source)
     except DecodeError as error:  # Copying a message parses it, so this is not only for files.
-        label = source if isinstance(source, str | os.PathLike) else "the model"
         raise InputError(f"{label}: {TOO_DEEP}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{label}: it is damaged: some of its text is not UTF-8") from error
 
 
 def _load(source: Source) -> Model:
@@ -161,14 +163,15 @@ def _split(whole: onnx.ModelProto, label: str, path: Path | None) -> Model:
 def _check_our_nodes(proto: onnx.ModelProto, label: str) -> None:
     imports = [proto.opset_import, *(function.opset_import for function in proto.functions)]
     versions = {entry.version for entries in imports for entry in entries if entry.domain == DOMAIN}
-    if unknown := versions - {VERSION}:
-        raise InputError(
-            f"{label}: it uses version {max(unknown)} of {DOMAIN}, which is unknown; "
-            f"this release reads version {VERSION}"
-        )
     for node in all_nodes(proto):
         if node.domain != DOMAIN:
             continue
+        # Only if it is used: onnxruntime saves models that import every domain it has heard of.
+        if unknown := versions - {VERSION}:
+            raise InputError(
+                f"{label}: it uses version {max(unknown)} of {DOMAIN}, which is unknown; "
+                f"this release reads version {VERSION}"
+            )
         fault = node_fault(node) if versions else f"the model does not import the {DOMAIN} opset"
         if fault:
             name = node.name or next(iter(node.output), "")

@@ -89,8 +89,12 @@ def _write_value_info(scope: Scope, unused: set[Value]) -> None:
     for info in scope.proto.value_info:
         value = scope.values.get(info.name)
         if value is not None:
-            is_computed = value.producer is not None
-            if value in unused or not (is_computed or value.initializer is not None):
+            is_gone = (
+                value.producer is None
+                and value.initializer is None
+                and info.name not in scope.ports
+            )
+            if is_gone or value in unused:
                 continue
             info.name = value.name
         kept.append(info)

@@ -16,7 +16,7 @@ import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.shapes import Shape
-from renorm_onnx.graph.storage import Array
+from renorm_onnx.graph.storage import Array, numpy_type
 from renorm_onnx.passes.affine import IDENTITY, Affine, compact
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.guards import KEPT_APART, LIMITS
@@ -155,7 +155,7 @@ def find_chain(context: Context, node: Node, taken: Container[Node]) -> Norm | N
     """The norm that starts at `node`, if one does."""
     first = _step(context, node)
     if first is None or first.dtype is None:
-        return None
+        return _doubtful_step(context, node)
     steps = _run(context, first, taken)
     centring = _centring(steps)
     norm = Norm(
@@ -177,6 +177,27 @@ def find_chain(context: Context, node: Node, taken: Container[Node]) -> Norm | N
     elif fused := _fused_operator(norm):
         norm.obstacle = f"it is part of a spelled-out {fused}, which runtimes fuse only if whole"
     return norm
+
+
+def _doubtful_step(context: Context, node: Node) -> Norm | None:
+    """A step that would count if the shape of its input were known, so that the report has it."""
+    if node.op == "Add" or len(node.inputs) != 2 or len(node.outputs) != 1:
+        return None
+    x, tensor = node.inputs[0], node.inputs[1].stored
+    if (
+        tensor is None
+        or context.constants.is_static(x)
+        or numpy_type(tensor.data_type) not in LIMITS
+    ):
+        return None
+    axes = [axis for axis in range(-len(tensor.dims), 0) if tensor.dims[axis] != 1]
+    shape = context.shapes.of(x) if len(axes) == 1 else ()
+    if shape is not None and (
+        len(shape) < len(tensor.dims) or not shape or isinstance(shape[axes[0]], int)
+    ):
+        return None
+    obstacle = f"the shape of {x.name!r} is not fixed, so the constant may be what widens it"
+    return Norm([node], CHAIN, np.dtype(np.float32), obstacle=obstacle)
 
 
 def _comes_from(value: Value, *kinds: Container[str]) -> bool:

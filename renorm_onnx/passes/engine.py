@@ -128,7 +128,7 @@ def _entry(norm: Norm) -> Entry:
     form = " ".join(norm.spelling)
     warnings = list(norm.warnings)
     if _has_large_mean(norm):
-        warnings.append(f"a mean is {signal.cancellation:,.0f} times its sigma")
+        warnings.append(f"a mean is {signal.cancellation:.3g} times its sigma")
     return Entry(
         norm.name, form, signal.affine.scale.size if signal.affine.axes else None, warnings=warnings
     )

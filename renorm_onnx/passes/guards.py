@@ -51,7 +51,7 @@ LIMITS = {numpy_type(element): limits for element, limits in _LIMITS_BY_ELEMENT_
 
 def cancellation_reason(signal: Signal, dtype: np.dtype[Any]) -> str:
     return (
-        f"its mean is {signal.cancellation:,.0f} times its signal, "
+        f"its mean is {signal.cancellation:.3g} times its signal, "
         f"which one multiply-add in {dtype} would cancel"
     )
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 
+from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.functions import Functions
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.view import View
@@ -33,7 +34,7 @@ def fold_model(model: Model, *, postpone_checks: bool = False) -> tuple[Model, R
     all but always do. With `postpone_checks` that pass is spared; reading the result's weights
     then raises `Blocked` if they do not, and the caller has to fold again without it.
     """
-    with _collector_paused():
+    with _collector_paused(), _blaming_malformed(model):
         folded, report, has_gaps = _fold_once(model, postpone_checks)
         # Shapes that were lost in a norm's nodes are known once those are gone.
         for _ in range(_MOST_REPEATS if has_gaps and folded is not model else 0):
@@ -42,6 +43,21 @@ def fold_model(model: Model, *, postpone_checks: bool = False) -> tuple[Model, R
                 break
             folded, report = again, Report(report.folded + later.entries)
     return folded, report
+
+
+@contextmanager
+def _blaming_malformed(model: Model) -> Iterator[None]:
+    """onnx's checker refuses many models that run, so it is asked only once something breaks."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        try:
+            onnx.checker.check_model(model.proto, full_check=True)
+        except Exception as fault:  # Its errors share no narrower base class.
+            raise InputError(f"{model.label}: it is malformed: {one_line(fault)}") from error
+        raise
 
 
 @contextmanager

@@ -134,6 +134,9 @@ BAD_FILES = {
     "version 2 of ai.renorm": edited(lambda m: setattr(m.opset_import[1], "version", 2)),
     "does not match": edited(lambda m: setattr(m.graph.initializer[0], "raw_data", b"1234")),
     "nests": edited(nest),
+    "it is malformed": edited(
+        lambda m: m.graph.node[3].attribute.append(onnx.helper.make_attribute("epsilon", "x"))
+    ),
 }
 
 

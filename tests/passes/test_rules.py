@@ -193,3 +193,18 @@ def test_a_dynamic_flatten_at_opsets_without_shape_propagation(opset):
     body = """a = Norm3(x) s = Shape(a) n = Gather(s, zero) t = Concat<axis = 0>(n, minus)
         b = Reshape(a, t) y = Gemm(b, dense, half)"""
     assert not judge(*build(body, opset=opset, outputs=["n", 5])).report.stayed
+
+
+def test_a_sequence_model_at_opset_11():
+    body = """s = Shape(x) n = Gather(s, zero) t = Concat<axis = 0>(n, minus, three)
+        a = Reshape(x, t) b = Sub(a, k) c = Div(b, k) y = MatMul(c, small)"""
+    model, feed = build(body, opset=11, outputs=["n", 36, 5], three=[3], k=(3,))
+    assert judge(model, feed).report.summary == "1 of 1 norms folded"
+
+
+def test_a_constant_that_may_widen_its_input_stays_and_is_reported():
+    body = "a = Sub(x, k) b = Div(a, k) y = Gemm(b, w)"
+    model, _ = sketch(body, x=("n", "features"), k=(3,), w=(3, 4))
+    report = judge(model, {"x": np.ones((2, 1), np.float32)}).report
+    assert [entry.status for entry in report.entries] == ["stayed", "folded"]
+    assert "not fixed" in report.entries[0].reason
