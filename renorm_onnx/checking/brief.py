@@ -47,7 +47,9 @@ def _hand_over(model: Model, options: ort.SessionOptions) -> tuple[bytes, dict[s
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))
     arrays = {}
-    for tensor in proto.graph.initializer:
+    # onnxruntime drops the initializers that nothing reads, then refuses values for them.
+    read = {name for node in proto.graph.node for name in node.input}
+    for tensor in (tensor for tensor in proto.graph.initializer if tensor.name in read):
         if (
             tensor.data_location == TensorProto.EXTERNAL
             and tensor.data_type < TensorProto.COMPLEX64
