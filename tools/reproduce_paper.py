@@ -143,7 +143,7 @@ def plot(results: Results, path: Path) -> None:
         axes.barh(rows, runs.mean(1), 0.36, label=title)
         axes.plot(runs, rows, "k|", markersize=6)
         for row, run in zip(rows, runs, strict=True):
-            axes.text(run.max() + 1, row, f"{run.mean():.1f}", va="center", fontsize=9)
+            axes.text(run.max() + 1, row, f"{statistics.mean(run):.1f}", va="center", fontsize=9)
     axes.set_yticks(range(len(SETTINGS)), [setting.title for setting in SETTINGS])
     axes.set(xlim=(0, 100), xlabel="Fashion-MNIST test accuracy (%); a tick is one seed")
     axes.invert_yaxis()

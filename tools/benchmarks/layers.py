@@ -69,7 +69,8 @@ def against_peers() -> Table:
     table = Table(
         "Training layer, forward plus backward",
         "Median microseconds on one thread, float32, past any warm-up, with gradients for the "
-        "input and both parameters. sb3-contrib's layer takes rank 2 only.",
+        "input and both parameters. sb3-contrib's layer takes rank 2 only. Large shapes "
+        "vary between runs with the allocator's page faults.",
         ["Shape", "Ours", "nn.BatchNorm", "torchrl", "sb3-contrib"],
     )
     table.columns += ["Faster peer / ours", "Ours / nn.BatchNorm"]
