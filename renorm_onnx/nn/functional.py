@@ -111,14 +111,22 @@ def _formula(
     return (centered * gain + shift).to(x.dtype)
 
 
+def _is_large_matrix(x: Tensor) -> bool:
+    """Where one multiply-add takes half the time of the CPU kernel that does the same."""
+    return x.numel() >= 200_000 and x.dim() == 2 and x.shape[1] >= 64 and x.is_cpu
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, constants: tuple) -> Tensor:
-        r, d, (mean, var, _), _, eps, mask, _ = constants
+        r, d, (mean, var, _), std, eps, mask, _ = constants
         scale, shift = weight.mul(r), bias.addcmul(weight, d)
         ctx.constants, ctx.scale = constants, scale
         ctx.save_for_backward(x, weight)
         x = x if mask is None else _tidy(x)
+        if _is_large_matrix(x) and x.dtype is std.dtype:
+            gain = scale / std
+            return shift.addcmul_(mean, gain, value=-1).addcmul(x, gain)
         return torch.native_batch_norm(x, scale, shift, mean, var, False, 0.0, eps)[0]
 
     @staticmethod

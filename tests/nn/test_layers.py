@@ -87,6 +87,12 @@ def test_one_image_with_its_channels_moved_to_the_back_afterwards():
     assert_exact(outcome(layer, run, x), outcome(paper, run, x))
 
 
+def test_a_large_matrix():
+    layer, x = random_layer(512, TIGHT), batch(400, 512)
+    paper = Paper(layer)
+    assert_exact(outcome(layer, call, x), outcome(paper, call, x))
+
+
 def test_the_warm_up_trains_as_batchnorm():
     x = batch(6, 4, 3, 3)
     ours, theirs = (outcome(kind(4).double(), call, x) for kind in (BatchRenorm2d, nn.BatchNorm2d))
