@@ -42,7 +42,7 @@ def open_briefly(model: Model) -> Runner:
 def _hand_over(model: Model, options: ort.SessionOptions) -> tuple[bytes, dict[str, ort.OrtValue]]:
     """The serialized skeleton, and the arrays that `options` now refers to."""
     proto = copy_of(model.proto)
-    folder = Path(os.path.commonpath([path.parent for path in model.data_files] or ["."]))
+    folder = Path(os.path.commonpath([path.parent for path in model.data_files] or [Path()]))
     if model.data_files:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))

@@ -166,7 +166,19 @@ def generate_inputs(
             flags += 1
         else:
             feed[entry.name] = _random(rng, entry.dtype, shape, tables.get(entry.name))
+            if seed % 2 and len(shape) >= 4 and is_float(entry.dtype):
+                feed[entry.name] = _with_patches(rng, feed[entry.name])
     return feed
+
+
+def _with_patches(rng: np.random.Generator, noise: NDArray[Any]) -> NDArray[Any]:
+    """Add coarse structure, as pictures have. Fine noise alone leaves some ReLUs all at zero."""
+    cells = [
+        np.arange(size) // (16 if axis and size >= 32 else 1)
+        for axis, size in enumerate(noise.shape)
+    ]
+    coarse = rng.standard_normal([cell.max(initial=0) + 1 for cell in cells], dtype=np.float32)
+    return np.asarray(0.96 * coarse[np.ix_(*cells)] + 0.28 * noise, noise.dtype)
 
 
 def _random(

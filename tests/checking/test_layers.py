@@ -41,6 +41,14 @@ def test_a_fault_that_a_residual_sum_damps_is_caught(weight, layer):
     assert not result and result.first_layer.name == layer
 
 
+def test_a_layer_that_fine_noise_never_wakes_is_tested():
+    text = """g (float[N, 4, 64, 64] x) => (float[N, 4, 8, 8] y) {
+        p = AveragePool<kernel_shape=[8, 8], strides=[8, 8]>(x)
+        s = Sub(p, threshold) r = Relu(s) y = Conv(r, w) }"""
+    model = parse(text, threshold=1, w=(4, 4, 1, 1))
+    assert verify(model, scaled(model, "w", 1.002)).first_layer.name == "node_y"
+
+
 def test_a_fault_behind_a_saturated_softmax_is_caught():
     text = "g (float[N, 8] x) => (float[N, 4] y) { a = Gemm(x, w, b) y = Softmax(a) }"
     model = parse(text, w=(8, 4), b=[20, 0, 0, 0])
