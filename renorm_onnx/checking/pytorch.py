@@ -22,7 +22,7 @@ from renorm_onnx.graph.model import Model
 from renorm_onnx.runtime.inputs import Feed, as_array, read_inputs
 from renorm_onnx.runtime.signature import Input, inputs_of, is_float
 
-__all__ = ["ModuleSubject"]
+__all__ = ["ModuleSubject", "evaluating"]
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class ModuleSubject:
         logger.info("running %s", self.label)
         recorder = _Recorder(self.owners)
         with ExitStack() as stack:
-            stack.enter_context(_evaluating(self.module))
+            stack.enter_context(evaluating(self.module))
             for name, module in self.module.named_modules() if taps is not None else ():
                 if not isinstance(module, torch.jit.ScriptModule):  # Those refuse hooks.
                     before = partial(recorder.entered, name or type(module).__name__)
@@ -184,7 +184,7 @@ class _Recorder:
 
 
 @contextmanager
-def _evaluating(module: torch.nn.Module) -> Iterator[None]:
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
     """Eval mode for the length of a block. Modes, buffers and the random state come back."""
     modes = [(part, part.training) for part in module.modules()]
     buffers = [

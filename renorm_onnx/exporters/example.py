@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from renorm_onnx.checking.pytorch import _evaluating as evaluating
+from renorm_onnx.checking.pytorch import evaluating
 from renorm_onnx.errors import InputError, one_line
 
 __all__ = ["Call", "Example", "evaluating", "returning_tensors", "study"]

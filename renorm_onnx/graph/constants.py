@@ -64,6 +64,8 @@ class Constants:
 
     def array(self, value: Value) -> Array | None:
         """The values, or None if they are unknown or would take too much work."""
+        if (tensor := value.initializer) is not None and not tensor.data_location:
+            return self._view.model.array(tensor)  # Small, or it would be a stub.
         result = self._evaluate(value) if self.is_static(value) else None
         return None if result is None or _is_partial(result) else result
 

@@ -93,7 +93,7 @@ class Node(gs.Node):
         return f"{self.op} {self.label!r}"
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        for attribute in self.proto.attribute:
+        for attribute in self.proto.attribute[:]:
             if attribute.name == name:
                 return onnx.helper.get_attribute_value(attribute)
         return default

@@ -13,20 +13,27 @@ from renorm_onnx.errors import InputError
 
 __all__ = ["move_into_place", "replacing", "staging"]
 
+_PREFIX = ".renorm-"
+
 
 @contextmanager
-def staging(path: Path) -> Iterator[Path]:
-    """A scratch folder beside `path`, from which a rename is atomic."""
+def _writing(path: Path) -> Iterator[None]:
     try:
         if path.exists() and not path.is_file():
             kind = "a directory" if path.is_dir() else "not a regular file"
             raise InputError(f"{path}: cannot write it: it is {kind}")
         if path.exists() and not os.access(path, os.W_OK):
             raise InputError(f"{path}: cannot write it: it is read-only")
-        with tempfile.TemporaryDirectory(prefix=".renorm-", dir=path.parent) as folder:
-            yield Path(folder)
+        yield
     except OSError as error:
         raise InputError(f"{path}: cannot write it: {error.strerror or error}") from error
+
+
+@contextmanager
+def staging(path: Path) -> Iterator[Path]:
+    """A scratch folder beside `path`, from which a rename is atomic."""
+    with _writing(path), tempfile.TemporaryDirectory(prefix=_PREFIX, dir=path.parent) as folder:
+        yield Path(folder)
 
 
 def move_into_place(staged: Path, path: Path) -> None:
@@ -39,6 +46,12 @@ def move_into_place(staged: Path, path: Path) -> None:
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A temporary path whose file replaces `path` if the block succeeds."""
     target = Path(path)
-    with staging(target) as folder:
-        yield folder / target.name
-        move_into_place(folder / target.name, target)
+    # Not in a scratch folder: removing one can wait for the disk longer than a fold takes.
+    staged = target.parent / f"{_PREFIX}{os.urandom(8).hex()}{target.suffix}"
+    with _writing(target):
+        staged.touch(exist_ok=False)
+        try:
+            yield staged
+            move_into_place(staged, target)
+        finally:
+            staged.unlink(missing_ok=True)

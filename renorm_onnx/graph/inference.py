@@ -33,7 +33,9 @@ _LOSES_SIZES = {"Reshape", "Expand", "Resize", "Slice", "Pad", "Tile", "If", "Lo
 def shape_in(info: onnx.ValueInfoProto | None) -> Shape | None:
     if info is None or not (kind := info.type.tensor_type).HasField("shape"):
         return None
-    return tuple([d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim])
+    return tuple(
+        [d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim[:]]
+    )
 
 
 def _key(value: Value) -> tuple[_Address, str]:

@@ -129,7 +129,9 @@ def _split(whole: onnx.ModelProto, label: str, path: Path | None) -> Model:
                     "pass the model's path instead"
                 )
             return folder.locate(tensor)
-        large = math.prod(tensor.dims) > INLINE_ELEMENTS and tensor.data_type != TensorProto.STRING
+        large = (
+            math.prod(tensor.dims[:]) > INLINE_ELEMENTS and tensor.data_type != TensorProto.STRING
+        )
         return Embedded(tensor, label) if large else None
 
     def make_stub(stub: TensorProto, tensor: TensorProto, storage: Storage) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto
 
-from renorm_onnx.graph.storage import Array, Embedded, FileSlice, Storage
+from renorm_onnx.graph.storage import Array, Embedded, FileSlice, Storage, decode
 from renorm_onnx.graph.walk import all_tensors
 
-__all__ = ["INLINE_ELEMENTS", "Model", "copy_of"]
+__all__ = ["INLINE_ELEMENTS", "Model", "Stubs", "copy_of"]
+
+Stubs = list[tuple[TensorProto, Storage]]
 
 INLINE_ELEMENTS = 1024  # Smaller tensors stay in the skeleton, where shape inference reads them.
 
@@ -49,9 +51,11 @@ class Model:
         return self.stored[int(tensor.external_data[0].value[1:])]
 
     def array(self, tensor: TensorProto) -> Array:
-        return self.storage(tensor).array()
+        if tensor.data_location == TensorProto.EXTERNAL:
+            return self.storage(tensor).array()
+        return decode(tensor, self.label)
 
-    def stubs(self, proto: onnx.ModelProto) -> list[tuple[TensorProto, Storage]]:
+    def stubs(self, proto: onnx.ModelProto) -> Stubs:
         """The stubs in `proto`, which is the skeleton or a copy of it."""
         if not self.stored:
             return []

@@ -19,9 +19,9 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
 from renorm_onnx.errors import InputError
-from renorm_onnx.graph.files import move_into_place, staging
+from renorm_onnx.graph.files import move_into_place, replacing, staging
 from renorm_onnx.graph.loading import read_proto
-from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.model import Model, Stubs, copy_of
 from renorm_onnx.graph.storage import Embedded
 from renorm_onnx.graph.streaming import write_data, write_model
 from renorm_onnx.graph.walk import all_tensors
@@ -42,18 +42,22 @@ def save(
 
     By default weights go to `<path>.data` if they came from a data file or outgrow protobuf.
     """
-    target = Path(path)
+    target, check = Path(path), check or (lambda _: None)
     if target.resolve() in model.data_files:
         raise InputError(f"{target}: cannot write it: it is the data file of {model.label}")
-    with staging(target) as folder:
-        staged = folder / target.name
-        data_name = _unused_data_name(target)
-        _write(model, staged, folder / data_name, external_data)
-        if check:
+    proto = copy_of(model.proto)
+    stubs = model.stubs(proto)
+    outside = _for_data_file(model, stubs, external_data)
+    if not outside:
+        with replacing(target) as staged:
+            write_model(model, proto, stubs, staged)
             check(staged)
-        if not (folder / data_name).exists():
-            move_into_place(staged, target)
-            return
+        return
+    with staging(target) as folder:
+        staged, data_name = folder / target.name, _unused_data_name(target)
+        write_data(outside, folder / data_name)
+        write_model(model, proto, stubs, staged)
+        check(staged)
         usual = target.with_name(f"{target.name}.data")
         in_place = target.exists() and _is_same_file(model.label, target)
         replaceable = usual.name in _data_names(target) and (
@@ -77,18 +81,15 @@ def as_file(model: Model) -> Iterator[Path]:
         yield path
 
 
-def _write(model: Model, path: Path, data_path: Path, external_data: bool | None) -> None:
-    proto = copy_of(model.proto)
-    stubs = model.stubs(proto)
+def _for_data_file(model: Model, stubs: Stubs, external_data: bool | None) -> Stubs:
     outside = []
     if external_data is None and model.data_files:
         outside = [pair for pair in stubs if not isinstance(pair[1], Embedded)]
     inside = sum(s.nbytes for _, s in stubs) - sum(s.nbytes for _, s in outside)
-    if external_data or proto.ByteSize() + inside > SINGLE_FILE_LIMIT:
-        outside = stubs
-    if outside:
-        write_data(outside, data_path)
-    write_model(model, proto, stubs, path)
+    # Measuring the skeleton means serializing it, so only when it could matter.
+    is_close = inside > SINGLE_FILE_LIMIT / 4
+    too_large = is_close and inside + model.proto.ByteSize() > SINGLE_FILE_LIMIT
+    return stubs if external_data or too_large else outside
 
 
 def _unused_data_name(target: Path) -> str:

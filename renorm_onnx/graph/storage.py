@@ -16,7 +16,7 @@ from onnx import TensorProto, numpy_helper
 
 from renorm_onnx.errors import InputError
 
-__all__ = ["Array", "Embedded", "FileSlice", "InMemory", "Storage", "byte_size", "numpy_type"]
+__all__ = ["Array", "Embedded", "FileSlice", "InMemory", "Storage", "decode", "numpy_type"]
 
 Array = NDArray[Any]
 
@@ -44,13 +44,30 @@ def byte_size(data_type: int, shape: Sequence[int]) -> int:
     return (math.prod(shape) * _bits(data_type) + 7) // 8
 
 
+def decode(tensor: TensorProto, label: str) -> Array:
+    """The values that `tensor` itself holds. `label` names its model."""
+    try:
+        if tensor.data_type == TensorProto.FLOAT and (raw := tensor.raw_data):
+            return np.frombuffer(raw, "<f4").reshape(tensor.dims[:])  # Far the commonest case.
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise _damaged(tensor, label) from error
+
+
+def _damaged(tensor: TensorProto, label: str) -> InputError:
+    return InputError(
+        f"{label}: the data of tensor {tensor.name!r} does not match "
+        f"its type and its shape {list(tensor.dims)}"
+    )
+
+
 class Storage(ABC):
     """The values of one tensor, readable in blocks so that none need be whole in memory."""
 
     def __init__(self, data_type: int, shape: Sequence[int]) -> None:
         self.data_type = data_type
         self.dtype = numpy_type(data_type)
-        self.shape = tuple(shape)
+        self.shape = tuple(shape[:])
         self.nbytes = byte_size(data_type, self.shape)
 
     @abstractmethod
@@ -98,31 +115,20 @@ class Embedded(Storage):
             return bytes(numpy_helper.from_array(self.array()).raw_data)
         raw: bytes = self.tensor.raw_data
         if len(raw) != self.nbytes:
-            raise self._damaged()
+            raise _damaged(self.tensor, self._label)
         return raw
 
     def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
         return _cut(self.raw(), step)
 
     def array(self) -> Array:
-        try:
-            if self.data_type == TensorProto.FLOAT and (raw := self.tensor.raw_data):
-                return np.frombuffer(raw, "<f4").reshape(self.shape)  # Far the commonest case.
-            return numpy_helper.to_array(self.tensor)
-        except (ValueError, TypeError, KeyError) as error:
-            raise self._damaged() from error
+        return decode(self.tensor, self._label)
 
     def fill(self, tensor: TensorProto) -> None:
         name = tensor.name
         tensor.CopyFrom(self.tensor)
         if tensor.name != name:
             tensor.name = name
-
-    def _damaged(self) -> InputError:
-        return InputError(
-            f"{self._label}: the data of tensor {self.tensor.name!r} does not match "
-            f"its type and its shape {list(self.shape)}"
-        )
 
 
 class FileSlice(Storage):

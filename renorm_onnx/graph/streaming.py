@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import TensorProto
 
-from renorm_onnx.graph.model import Model
+from renorm_onnx.graph.model import Model, Stubs
 from renorm_onnx.graph.storage import Embedded, Storage
 
 __all__ = ["write_data", "write_model"]
 
 _PAGE = 4096  # Runtimes can map a tensor straight from the file if it starts on a page.
-_WORTH_A_THREAD = 1 << 19
+_SEGMENT_BYTES = 1 << 21
 _THREADS = min(4, os.cpu_count() or 1)
 
 _Pieces = list[bytes | Storage]
-_Stubs = list[tuple[TensorProto, Storage]]
 
 
-def write_model(model: Model, proto: onnx.ModelProto, stubs: _Stubs, path: Path) -> None:
+def write_model(model: Model, proto: onnx.ModelProto, stubs: Stubs, path: Path) -> None:
     """Write `proto`, a spare copy of the skeleton, with the values of `stubs` inside it."""
     initializers = [
         _tensor(tensor, model.storage(tensor)) if _is_stub(tensor) else [tensor.SerializeToString()]
@@ -36,7 +36,7 @@ def write_model(model: Model, proto: onnx.ModelProto, stubs: _Stubs, path: Path)
     _write(_with_field(proto, "graph", [graph]), path)
 
 
-def write_data(stubs: _Stubs, path: Path) -> None:
+def write_data(stubs: Stubs, path: Path) -> None:
     """Write the values of `stubs` to a data file, and point the stubs at it."""
     pieces: _Pieces = []
     offset = 0
@@ -77,8 +77,7 @@ def _with_field(message: Any, name: str, values: list[_Pieces]) -> _Pieces:
     cut = len(full) - message.ByteSize()
     pieces = [full[:cut]]
     for value in values:
-        size = sum([len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in value])
-        pieces += [_header(number, size), *value]
+        pieces += [_header(number, sum(map(_size, value))), *value]
     return [*pieces, full[cut:]]
 
 
@@ -92,26 +91,34 @@ def _header(number: int, size: int) -> bytes:
 
 
 def _write(pieces: _Pieces, path: Path) -> None:
-    """Large tensors are written by threads, so that one is scaled while another is copied."""
+    """Threads write a segment each, so that one weight is scaled while another is copied."""
+    segments: dict[int, _Pieces] = {0: []}
+    start = end = 0
+    for piece in pieces:
+        if end - start >= _SEGMENT_BYTES:
+            segments[start := end] = []
+        segments[start].append(piece)
+        end += _size(piece)
+    path.touch()
+    if len(segments) == 1:
+        _write_at(path, 0, pieces)
+        return
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        jobs = []
-        with path.open("wb", buffering=1 << 18) as file:
-            for piece in pieces:
-                if isinstance(piece, bytes):
-                    file.write(piece)
-                elif piece.nbytes < _WORTH_A_THREAD:
-                    file.writelines(chunk.data for chunk in piece.chunks())
-                else:
-                    jobs.append(pool.submit(_write_at, path, file.tell(), piece))
-                    file.seek(piece.nbytes, os.SEEK_CUR)
-        for job in jobs:
-            job.result()
+        list(pool.map(partial(_write_at, path), segments, segments.values()))
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _write_at(path: Path, offset: int, storage: Storage) -> None:
-    with path.open("r+b") as file:
+def _write_at(path: Path, offset: int, pieces: _Pieces) -> None:
+    with path.open("r+b", buffering=1 << 18) as file:
         file.seek(offset)
-        file.writelines(chunk.data for chunk in storage.chunks())
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                file.write(piece)
+            else:
+                file.writelines(chunk.data for chunk in piece.chunks())
+
+
+def _size(piece: bytes | Storage) -> int:
+    return len(piece) if isinstance(piece, bytes) else piece.nbytes

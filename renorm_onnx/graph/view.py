@@ -132,7 +132,7 @@ class View:
             if name not in values:
                 values[name] = Value(name, scope)
         for proto in graph.node:
-            outputs = [Value(name, scope) for name in proto.output]
+            outputs = [Value(name, scope) for name in proto.output[:]]
             for value in outputs:
                 if value.name and values.setdefault(value.name, value) is not value:
                     raise self._error(f"tensor {value.name!r} is defined twice")
@@ -146,7 +146,7 @@ class View:
     def _link(self, scope: Scope) -> None:
         values, owner, children = scope.values, self._owners.get(scope), 0
         for node in scope.nodes:
-            inputs = [values.get(name) or self._outer(scope, name) for name in node.proto.input]
+            inputs = [values.get(name) or self._outer(scope, name) for name in node.proto.input[:]]
             node.inputs.extend(inputs)
             for value in inputs:
                 if value.inputs and not _precedes(value.inputs[0], node, self._owners):

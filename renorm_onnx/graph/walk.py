@@ -1,4 +1,7 @@
-"""Iteration over everything that a model nests."""
+"""Iteration over everything that a model nests.
+
+Hot loops slice a repeated field first: iterating over one ends in an exception, which is slow.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ def opset_of(model: onnx.ModelProto | onnx.FunctionProto) -> int:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     found = []
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:
         kind = attribute.type
         if kind == _GRAPH and attribute.HasField("g"):
             found.append(attribute.g)
@@ -69,7 +72,7 @@ def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 def tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
     """The tensors that `nodes` hold in attributes and subgraphs."""
     for node in nodes:
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             if attribute.type in _HOLDERS:
                 yield from _attribute_tensors(attribute)
 

@@ -55,7 +55,7 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
             context.constants.evaluated.append(node)
             value = node.inputs[0]
     if value.initializer is not None:
-        dims = value.initializer.dims
+        dims = value.initializer.dims[:]
         if math.prod(dims) > max([_LARGEST_SPELLED_CONSTANT, *dims]):
             return None
     array = context.constants.array(value)
