@@ -170,6 +170,7 @@ class _Scaled(Storage):
             matrix = block.reshape(*block.shape[:2], -1)
             result = np.empty(matrix.shape, self.dtype)
             with np.errstate(all="call", call=lambda kind, _: flags.append(kind)):
+                np.setbufsize(1024)  # For this block only: the casts then stay in the L1 cache.
                 np.multiply(matrix, factor, out=result, dtype=np.float64, casting="unsafe")
             yield result.reshape(-1).view(np.uint8)
         if flags:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Callable, Mapping
 
@@ -12,11 +13,12 @@ def interleave(
     jobs: Mapping[str, Callable[[], object]], rounds: int, *, warmup: int = 1, calls: int = 1
 ) -> dict[str, list[float]]:
     """Seconds per call of each job in each round. A round times `calls` calls in a row."""
-    names = list(jobs)
+    names, shuffler = list(jobs), random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index in range(-warmup, rounds):
-        first = index % len(names)  # Rotated, because a job inherits its forerunner's caches.
-        for name in names[first:] + names[:first]:
+        if index >= 0:  # A job inherits its forerunner's caches and heap, so those vary.
+            shuffler.shuffle(names)
+        for name in names:
             job = jobs[name]
             start = time.perf_counter()
             for _ in range(calls):

@@ -17,7 +17,7 @@ from tools.benchmarks.generated import crossq_actor
 from tools.benchmarks.harness import Table, medians
 from tools.benchmarks.networks import FORM_NAMES, NETWORKS, network_file, respell
 
-ROUNDS = 5
+ROUNDS = 7
 
 
 def _models(folder: Path) -> Iterator[tuple[str, str, Path]]:

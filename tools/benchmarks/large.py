@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import shutil
 import statistics
 import tempfile
@@ -20,6 +21,7 @@ from tools.benchmarks.generated import SHAPES, write_large
 from tools.benchmarks.harness import Table, medians
 
 ROUNDS = 3
+LARGE_ROUNDS = 6
 Job = Callable[[Path, Path], None]
 
 
@@ -58,16 +60,18 @@ def _past_2_gb(folder: Path) -> Table:
     }
     write_large(folder / "small.onnx", 2, 64)
     write_large(folder / "large.onnx")
-    rounds = [
-        {n: _in_new_process(job, folder / "large.onnx") for n, job in jobs.items()}
-        for _ in range(ROUNDS)
-    ]
+    os.sync()  # Or the first job would compete with the writing of its input.
+    rounds = []
+    for index in range(LARGE_ROUNDS):
+        # A job finds the page cache as its forerunner left it, so the order alternates.
+        order = list(jobs)[:: -1 if index % 2 else 1]
+        rounds.append({name: _in_new_process(jobs[name], folder / "large.onnx") for name in order})
     seconds = {name: statistics.median(r[name][0] for r in rounds) for name in jobs}
     copy = seconds["copying the data file"]
     return Table(
         "A 3.2 GB model",
         f"48 Gemm and norm layers, 4096 wide, with external data in the page cache. Median of "
-        f"{ROUNDS} interleaved rounds, each job in a new process; its peak resident memory "
+        f"{LARGE_ROUNDS} interleaved rounds, each job in a new process; its peak resident memory "
         "includes Python and the imports. The copy is `shutil.copyfile`.",
         ["job", "seconds", "over the copy", "peak MB"],
         [
