@@ -86,6 +86,10 @@ class Inference:
         bare = copy_of(self._view.source.proto)
         if not self._view.opset:
             bare.opset_import.add(domain="", version=13)
+        source = self._view.source
+        for stub, storage in source.stubs(bare) if source.data_files else ():
+            if math.prod(storage.shape) <= _LONGEST_ARGUMENT:
+                storage.fill(stub)
         scopes = {scope.address: scope for scope in self._view.scopes}
         for address, graph in self._graphs(bare.graph):
             scope = scopes[address]
@@ -111,8 +115,6 @@ class Inference:
             tensor = graph.initializer[index]
             if scope.ports and tensor.name in scope.ports and source.proto.ir_version >= 4:
                 del graph.initializer[index]  # A caller may override it.
-            elif tensor.data_location and math.prod(tensor.dims) <= _LONGEST_ARGUMENT:
-                source.storage(tensor).fill(tensor)
         names = (name for node in graph.node for name in node.input) if scope.parent else ()
         for name in dict.fromkeys(names):
             outer = None if name in scope.values else scope.find(name)

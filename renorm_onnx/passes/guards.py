@@ -66,7 +66,10 @@ def check_cancellation(signal: Signal, dtype: np.dtype[Any], *, upstream: bool =
 
 def check_inverse(signal: Signal, dtype: np.dtype[Any]) -> None:
     """Undoing a map recovers the signal only if the shift has not drowned it."""
-    if not (signal.beta < signal.gamma * LIMITS[dtype].inverse_loss).all():
+    # A large sigma may be a guess that stands for a tiny gamma, so it earns no credit here.
+    spread = np.abs(signal.affine.scale) * np.minimum(signal.sigma, 1)
+    level = np.maximum(signal.beta, np.abs(signal.affine.shift))
+    if not (level < spread * LIMITS[dtype].inverse_loss).all():
         raise Blocked("another reader would have to undo it, but a scale is zero or too small")
     check_cancellation(signal, dtype)
     check_rescaling(signal, dtype, float(np.abs(signal.affine.scale).min()))

@@ -105,7 +105,7 @@ def _absorb_in_norm(plan: Plan, norm: Norm, affine: Affine, reads: bool) -> None
 
 def _check_no_more_nodes(plan: Plan) -> None:
     """A MatMul without a bias needs an Add. Several are no gain on one arithmetic node."""
-    if all(norm.is_lone for norm in plan.norms):
+    if all(norm.is_lone and not norm.changed for norm in plan.norms):
         adds = sum(
             layer.bias_node is None and new.bias.any() and not layer.parameters.bias.any()
             for layer, new in plan.layers.items()

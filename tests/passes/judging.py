@@ -30,7 +30,7 @@ def assert_close(expected, actual):
     for want, got in zip(expected, actual, strict=True):
         assert (want.dtype, want.shape) == (got.dtype, got.shape)
         wide = want.astype(np.float64)
-        error = np.abs(wide - got).max() / max(1, np.abs(wide).max())
+        error = np.abs(wide - got).max(initial=0) / np.abs(wide).max(initial=1)
         assert error <= TOLERANCE[want.dtype.name], f"relative error {error:.2g}"
 
 

@@ -154,8 +154,8 @@ def resized(shape, axis, size):
 
 def gammas(b, *shape):
     values = b.signed(*shape, positive=b.chance(0.5))
-    if b.chance(0.05):
-        values.reshape(-1)[0] = b.pick([0, 1e-7])
+    if b.chance(0.15):
+        values.reshape(-1)[0] = b.pick([0, 1e-7, 1e-5, 1e-3, 2e-2])
     return values
 
 
@@ -171,7 +171,9 @@ def norm(b, x):
     if b.chance(0.3) and not b.in_function:
         return Tensor(b.op("BatchRenorm", *inputs, domain="ai.renorm"), x.shape)
     if b.opset >= 15 and b.chance(0.03):
-        return Tensor(b.op("BatchNormalization", *inputs, outputs=3, training_mode=1)[0], x.shape)
+        # A large epsilon, or a nearly constant channel would magnify any rounding before it.
+        names = b.op("BatchNormalization", *inputs, outputs=3, training_mode=1, epsilon=0.1)
+        return Tensor(names[0], x.shape)
     return Tensor(b.op("BatchNormalization", *inputs, epsilon=0.01), x.shape)
 
 

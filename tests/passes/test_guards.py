@@ -87,10 +87,20 @@ def test_a_dead_channel_does_not_block_float16():
     assert op_types(judge(model, feed).model) == ["Gemm"]
 
 
-@pytest.mark.parametrize("gamma", [0, 1e-6])
-def test_a_second_reader_does_not_undo_a_drowned_signal(gamma):
-    body = "a = Gemm(x, w) b = Mul(a, s) y = Add(b, t) y2 = Gemm(a, w)"
-    model, feed = sketch(body, x=(2, 3), w=(3, 3), s=np.array([1.0, gamma, 1]), t=(3,))
+@pytest.mark.parametrize("gamma", [0, 1e-4, 1e-7])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "b = Mul(a, s) y = Add(b, t)",
+        "c = Sub(a, t) b = Mul(c, s) y = Add(b, t)",
+        "b = BatchNormalization(a, s, t, t, ones) y = Norm3(b)",
+    ],
+)
+def test_a_second_reader_does_not_undo_a_drowned_signal(norm, gamma):
+    values = {"s": np.array([1.0, gamma, 1]), "ones": np.ones(3)}
+    model, feed = sketch(
+        f"a = Gemm(x, w) {norm} y2 = Gemm(a, w)", x=(2, 3), w=(3, 3), t=(3,), **values
+    )
     assert "undo" in judge(model, feed).report.stayed[0].reason
 
 
