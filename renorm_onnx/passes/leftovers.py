@@ -93,14 +93,15 @@ def _batch_norm_parameters(context: Context, norm: Norm) -> dict[str, Array] | N
     zeros = np.zeros(channels)
     arrays = (signal.affine.scale, signal.affine.shift, signal.mean, signal.sigma)
     scale, shift, mean, sigma = (values.reshape(-1) + zeros for values in arrays)
-    # The statistics are rounded first, and gamma and beta make up for it.
     limits = LIMITS[norm.dtype]
     variance = np.minimum(np.maximum(sigma**2, limits.smallest), limits.largest / 2)
-    mean, variance = (values.astype(norm.dtype).astype(np.float64) for values in (mean, variance))
-    gamma, beta = scale * np.sqrt(variance), shift + scale * mean
-    if not is_storable(signal, norm.dtype, gamma, beta, mean):
-        return None
-    return {"gamma": gamma, "beta": beta, "mean": mean, "variance": variance}
+    # The statistics are rounded first, and gamma and beta make up for it.
+    rounded = [values.astype(norm.dtype).astype(np.float64) for values in (mean, variance)]
+    for mean, variance in (rounded, (zeros, zeros + 1)):  # Neutral ones, if those do not fit.
+        gamma, beta = scale * np.sqrt(variance), shift + scale * mean
+        if is_storable(signal, norm.dtype, gamma, beta, mean):
+            return {"gamma": gamma, "beta": beta, "mean": mean, "variance": variance}
+    return None
 
 
 def _write_batch_norm(view: View, norm: Norm, parameters: dict[str, Array]) -> list[str]:

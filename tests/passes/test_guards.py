@@ -191,3 +191,9 @@ def test_a_stale_annotation_is_not_trusted():
     folded = renorm_onnx.fold(model, verify=False).model
     assert "Div" in op_types(folded)
     np.testing.assert_array_equal(run(folded, feed), run(model, feed))
+
+
+def test_merged_statistics_beyond_float16_still_give_one_node():
+    body = "a = Mul(x, s) y = Norm3(a)"
+    model, feed = sketch(body, dtype=np.float16, x=(2, 3), s=np.array([1, 1e-6, 1]))
+    assert op_types(judge(model, feed).model) == ["BatchNormalization"]
