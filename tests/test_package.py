@@ -70,7 +70,9 @@ def test_the_base_install_works_without_torch(wheel, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_a_full_install_goes_from_export_to_run(origin, wheel, tmp_path):
-    address = wheel.as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    # Older pips want a host in a git URL.
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost")
+    address = wheel.as_uri() if origin == "wheel" else repository
     program = install(f"renorm-onnx[torch,kernel] @ {address}", tmp_path)
     (tmp_path / "net.py").write_text(NETWORK)
     program("export net:network --shape 2x5 -o brn.onnx")
