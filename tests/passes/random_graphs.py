@@ -417,7 +417,7 @@ def select(b, x):
         indices = b.rng.integers(x.shape[axis], size=b.pick([(), (2,), (2, 2)][: 7 - len(x.shape)]))
         y = b.op("Gather", x, b.ints(indices), axis=b.spell(axis, x))
         return Tensor(y, x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-    start, end, step = b.pick([(0, 2, 1), (-1, 99, 1), (0, 99, 2), (-1, -99, -1)])
+    start, end, step = b.pick([(0, 2, 1), (-1, 9999, 1), (0, 9999, 2), (-1, -9999, -1)])
     y = b.op("Slice", x, *(b.ints([value]) for value in (start, end, b.spell(axis, x), step)))
     return Tensor(y, resized(x.shape, axis, len(range(x.shape[axis])[start:end:step])))
 
