@@ -11,12 +11,13 @@ from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import InMemory
 from renorm_onnx.graph.view import View
 from renorm_onnx.passes.absorb import Layer
-from renorm_onnx.passes.guards import KEPT_APART
+from renorm_onnx.passes.context import Context
+from renorm_onnx.passes.guards import KEPT_APART, LIMITS
 from renorm_onnx.passes.norm import Norm
 from renorm_onnx.passes.quantized import QuantizedKernel
 from renorm_onnx.passes.vetting import Plan
 
-__all__ = ["commit", "detach", "write_layer"]
+__all__ = ["commit", "detach", "drop_round_trips", "write_layer"]
 
 
 def commit(view: View, plan: Plan) -> None:
@@ -62,6 +63,30 @@ def _bypass(view: View, norm: Norm, *, upstream: bool) -> None:
             view.rename(y)
     else:
         view.move_readers(y, x)
+
+
+def drop_round_trips(context: Context) -> None:
+    """Remove a lossless pair of casts that had a norm between them.
+
+    onnxruntime removes such a pair too, and forgets the subgraphs that read its result.
+    """
+    view = context.view
+    casts = (node for node in view.edited if node.kind == "Cast" and not node.removed)
+    touched = [reader for node in casts for reader in (node, *node.outputs[0].outputs)]
+    for second in dict.fromkeys(touched):
+        first = second.inputs[0].producer if second.kind == "Cast" and not second.removed else None
+        if first is None or first.kind != "Cast" or second.proto.input[:] == first.proto.output[:]:
+            continue
+        x, y = first.inputs[0], second.outputs[0]
+        before, between, after = map(context.shapes.dtype, (x, first.outputs[0], y))
+        if before is None or between is None or after is None or y.is_output or x.is_shadowed:
+            continue
+        widens = between in LIMITS and between.itemsize > before.itemsize
+        if before == after and (between == before or (before in LIMITS and widens)):
+            view.move_readers(y, x)
+            view.remove(second)
+            if not first.outputs[0].is_output and all(n.removed for n in first.outputs[0].outputs):
+                view.remove(first)
 
 
 def write_layer(view: View, layer: Layer) -> None:

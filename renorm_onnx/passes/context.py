@@ -16,6 +16,7 @@ class Context:
     def __init__(self, view: View, postpones_checks: bool) -> None:
         self.view = view
         self.postpones_checks = postpones_checks
+        self.reads_differently = False  # Set if a rewritten norm may fare better when read again.
         self.shapes = Shapes(view)
         self.constants = Constants(view, self.shapes)
 

@@ -8,7 +8,7 @@ from renorm_onnx.graph.elements import Value
 from renorm_onnx.passes import guards
 from renorm_onnx.passes.absorb import Layer, Layers
 from renorm_onnx.passes.affine import Blocked
-from renorm_onnx.passes.commit import commit, write_layer
+from renorm_onnx.passes.commit import commit, drop_round_trips, write_layer
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.leftovers import set_mean_apart, write_leftover
 from renorm_onnx.passes.norm import CHAIN, Norm
@@ -46,6 +46,7 @@ class Engine:
         for norm in self._norms:
             if norm not in self._plans:
                 self._record_leftover(norm)
+        drop_round_trips(self._context)
         for norm, plan in reversed(self._plans.items()):  # A norm's absorber was folded later.
             self._record_fold(norm, plan)
         shown = (n for n in self._norms if n in self._plans or n.changed or not n.is_incidental)

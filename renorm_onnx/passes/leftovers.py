@@ -46,6 +46,8 @@ def write_leftover(context: Context, norm: Norm) -> list[str]:
         norm.is_lone or norm.is_incidental or norm.form not in (CHAIN, INFERENCE)
     ):
         return current
+    # Scalars pin down a size once they are vectors, and half types blur the statistics.
+    context.reads_differently |= not signal.affine.axes or norm.dtype.itemsize < 4
     is_safe = norm.changed or (
         not norm.obstacle
         and signal.cancellation <= LIMITS[norm.dtype].cancellation

@@ -35,9 +35,9 @@ def fold_model(model: Model, *, postpone_checks: bool = False) -> tuple[Model, R
     then raises `Blocked` if they do not, and the caller has to fold again without it.
     """
     with _collector_paused(), _blaming_malformed(model):
-        folded, report, has_gaps = _fold_once(model, postpone_checks)
-        # Shapes that were lost in a norm's nodes are known once those are gone.
-        for _ in range(_MOST_REPEATS if has_gaps and folded is not model else 0):
+        folded, report, unsettled = _fold_once(model, postpone_checks)
+        # A result can tell more than its source, such as shapes that were lost in a norm's nodes.
+        for _ in range(_MOST_REPEATS if unsettled and folded is not model else 0):
             again, later, _ = _fold_once(folded, postpone_checks)
             if again is folded:
                 break
@@ -91,7 +91,7 @@ def _fold_once(model: Model, postpone_checks: bool) -> tuple[Model, Report, bool
         touched = (*context.view.edited, *context.constants.evaluated)
         needed = functions.origins(node.proto for node in touched)
         result = fold_graphs(functions.inline(needed) if needed else model)[0]
-    return result, report, context.shapes.has_gaps
+    return result, report, context.shapes.has_gaps or context.reads_differently
 
 
 def _settle_our_domain(proto: onnx.ModelProto) -> None:

@@ -64,3 +64,8 @@ def test_the_judge_sees_a_wrong_fold():
     model, feed = random_model(0)
     with pytest.raises(AssertionError):
         judge(model, feed, [output + 1 for output in run(model, feed)])
+
+
+@pytest.mark.parametrize("seed", [106007, 108165, 109607, 110143, 116849, 117067])
+def test_graphs_whose_leftovers_can_fold_further(seed):
+    assert judge(*random_model(seed)).report.folded

@@ -170,3 +170,12 @@ def test_a_long_chain_meets_no_recursion_limit():
     folded = renorm_onnx.fold(model, verify=False).model
     assert op_types(folded) == ["Gemm"]
     np.testing.assert_array_equal(constant(folded, "w"), constant(model, "w"))
+
+
+def test_casts_around_a_folded_norm_go_with_it():
+    body = """a = Gemm(x, w) b = Cast<to = 11>(a) k = Cast<to = 11>(s) c = Mul(b, k)
+        d = Cast<to = 1>(c) y = If(flag) <
+            then_branch = first () => (float[2, 4] t) { t = Tanh(d) },
+            else_branch = second () => (float[2, 4] t) { t = Relu(d) }>"""
+    model, feed = sketch(body, x=(2, 3), w=(3, 4), s=(4,), flag=np.array(True))
+    assert op_types(judge(model, feed).model) == ["Gemm", "If"]
