@@ -6,6 +6,8 @@ intermediate is a square or a bare reciprocal of sigma: either can leave float16
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import onnx
 import onnx.parser
 
@@ -23,6 +25,7 @@ from renorm_onnx.op.definition import (
 __all__ = [
     "allow_functions",
     "attach_functions",
+    "ensure_standard_opset",
     "make_function",
     "missing_functions",
     "remove_functions",
@@ -58,8 +61,7 @@ def attach_functions(model: onnx.ModelProto) -> None:
     missing = missing_functions(model)
     if not missing:
         return
-    if not opset_of(model):
-        model.opset_import.add(domain="", version=_FALLBACK_OPSET)
+    ensure_standard_opset(model)
     if all(entry.domain != DOMAIN for entry in model.opset_import):
         model.opset_import.add(domain=DOMAIN, version=VERSION)
     model.functions.extend(make_function(op_type, opset_of(model)) for op_type in missing)
@@ -76,10 +78,17 @@ def allow_functions(model: onnx.ModelProto) -> None:
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
 
 
-def remove_functions(model: onnx.ModelProto) -> None:
-    """Drop our operators' bodies in place, leaving their callers to another executor."""
+def ensure_standard_opset(model: onnx.ModelProto) -> None:
+    """Let a model that holds only our operators take standard ones too."""
+    if not opset_of(model):
+        model.opset_import.add(domain="", version=_FALLBACK_OPSET)
+
+
+def remove_functions(model: onnx.ModelProto, keep: Container[str] = ()) -> None:
+    """Drop our operators' bodies in place, but for those named in `keep`."""
     for index in reversed(range(len(model.functions))):
-        if model.functions[index].domain == DOMAIN:
+        function = model.functions[index]
+        if function.domain == DOMAIN and function.name not in keep:
             del model.functions[index]
 
 

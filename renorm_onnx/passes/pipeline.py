@@ -13,17 +13,16 @@ from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.functions import Functions
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.view import View
-from renorm_onnx.graph.walk import all_nodes, opset_of
+from renorm_onnx.graph.walk import all_nodes
 from renorm_onnx.graph.write_back import write_back
 from renorm_onnx.op.definition import DOMAIN
-from renorm_onnx.op.function import attach_functions
+from renorm_onnx.op.function import attach_functions, ensure_standard_opset, remove_functions
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.engine import Engine
 from renorm_onnx.passes.report import Report
 
 __all__ = ["fold_model"]
 
-_OPSET_FOR_BARE_MODELS = 17
 _MOST_REPEATS = 4
 
 
@@ -98,13 +97,9 @@ def _settle_our_domain(proto: onnx.ModelProto) -> None:
     """Keep the functions of our operators that are still called, and no trace of the others."""
     if all(entry.domain != DOMAIN for entry in proto.opset_import):
         return
-    if not opset_of(proto):
-        proto.opset_import.add(domain="", version=_OPSET_FOR_BARE_MODELS)
+    ensure_standard_opset(proto)
     called = {node.op_type for node in all_nodes(proto) if node.domain == DOMAIN}
-    for index in reversed(range(len(proto.functions))):
-        function = proto.functions[index]
-        if function.domain == DOMAIN and function.name not in called:
-            del proto.functions[index]
+    remove_functions(proto, keep=called)
     if called:
         attach_functions(proto)
         return
