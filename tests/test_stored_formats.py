@@ -35,6 +35,28 @@ def test_checkpoint():
         np.testing.assert_allclose(output.detach(), EXPECTED[name], atol=1e-5)
 
 
+def test_a_pickled_module_resumes():
+    model, recorded = (
+        torch.load(FOLDER / "module.pt", weights_only=False),
+        np.load(FOLDER / "module.npz"),
+    )
+    inputs = torch.from_numpy(recorded["inputs"])
+    with torch.no_grad():
+        found = {"before": model.eval()(inputs[0])}
+        found["training"] = torch.stack([model.train()(x) for x in inputs])
+        found["after"] = model.eval()(inputs[0])
+    for name, values in found.items():
+        np.testing.assert_allclose(values, recorded[name], atol=1e-5)
+
+
+def test_a_checkpoint_keeps_its_position_under_the_default_schedule():
+    layer = BatchRenorm2d(4)
+    state = torch.load(FOLDER / "checkpoint.pt")
+    layer.load_state_dict({key[2:]: value for key, value in state.items() if key.startswith("1.")})
+    assert layer.step == 30
+    np.testing.assert_allclose(layer.running_std, state["1.running_std"], rtol=2e-7)
+
+
 @pytest.mark.parametrize("kernel", ["function", "reference"])
 def test_exported_models_run(kernel):
     assert_gives(FOLDER / "inference.onnx", "output", kernel=kernel)

@@ -36,6 +36,11 @@ def _keywords(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, .
 )
 @click.option("--weights", type=options.FILE, help="A state dict, from torch.save or safetensors.")
 @click.option(
+    "--weights-prefix",
+    metavar="NAME",
+    help="What the model's keys start with, if the weights hold it more than once.",
+)
+@click.option(
     "--arg",
     "keywords",
     multiple=True,
@@ -74,6 +79,7 @@ def command(
     factory: str,
     output: Path,
     weights: Path | None,
+    weights_prefix: str | None,
     keywords: dict[str, Any],
     shapes: list[tuple[str | None, tuple[int, ...]]],
     inputs: Path | None,
@@ -104,7 +110,7 @@ def command(
         refuse_overwrite(output, [weights, inputs])
         model = build_model(factory, keywords)
         if weights:
-            load_weights(model, weights)
+            load_weights(model, weights, weights_prefix)
         args, kwargs, names = example_arguments(model, shapes, inputs)
         result = export(
             model,

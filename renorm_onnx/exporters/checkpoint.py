@@ -9,7 +9,7 @@ import pickle
 import re
 import types
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,19 @@ _PREFIXES = re.compile(r"^(?:(?:module|_orig_mod)\.)+")
 _COMPILED = re.compile(r"(?<=\.)_orig_mod\.")  # torch.compile can wrap an inner module too.
 
 
-def load_weights(model: torch.nn.Module, path: Path) -> None:
-    """Load the state dict in `path` into `model`, or say which keys do not fit."""
-    state = _find_state(_read(path), path)
+def load_weights(model: torch.nn.Module, path: Path, prefix: str | None = None) -> None:
+    """Load the state dict in `path` into `model`, or say which keys do not fit.
+
+    A training framework saves the model as a part of something larger, so its keys share a
+    `prefix`. By default that is the one under which the model's parameters are found.
+    """
+    stored = {_bare(name): value for name, value in _find_state(_read(path), path).items()}
     own_names = {_bare(name): name for name in model.state_dict()}
-    state = {own_names.get(_bare(name), _bare(name)): value for name, value in state.items()}
+    if prefix is None:
+        prefix = _find_prefix(stored.keys(), [_bare(n) for n, _ in model.named_parameters()], path)
+    prefix = f"{prefix.removesuffix('.')}." if prefix else ""
+    inner = {_bare(n.removeprefix(prefix)): v for n, v in stored.items() if n.startswith(prefix)}
+    state = {own_names.get(name, name): value for name, value in inner.items()}
     try:
         missing, unexpected = model.load_state_dict(state, strict=False)
     except RuntimeError as error:
@@ -41,6 +49,20 @@ def load_weights(model: torch.nn.Module, path: Path) -> None:
     ]
     if faults:
         raise InputError(f"{path} does not fit the model; {'; '.join(faults)}")
+
+
+def _find_prefix(stored: Collection[str], wanted: list[str], path: Path) -> str:
+    if all(name in stored for name in wanted):
+        return ""
+    ending = f".{wanted[0]}"
+    prefixes = [name.removesuffix(ending) for name in stored if name.endswith(ending)]
+    fitting = [p for p in prefixes if all(f"{p}.{name}" in stored for name in wanted)]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path}: it holds the model more than once, under {_listed(fitting)}; "
+            "choose one with --weights-prefix"
+        )
+    return fitting[0] if fitting else ""
 
 
 def _bare(name: str) -> str:

@@ -12,6 +12,7 @@ import torch
 
 from renorm_onnx.errors import InputError
 from renorm_onnx.nn.layers import BatchRenorm
+from renorm_onnx.nn.sigma import sigma_of
 from renorm_onnx.runtime.inputs import as_array
 
 __all__ = ["STATISTICS", "Layer", "find_layers", "replacing_normalize"]
@@ -38,11 +39,10 @@ class Layer:
     def settings(self) -> dict[str, float]:
         """The training form's attributes, as they would be in the layer's next step."""
         module = self.module
-        r_max, d_max = module.limits()
-        rate = module.momentum
-        if rate is None:
-            rate = 1 / (int(module.num_batches_tracked) + 1)
-        values = {"r_max": r_max, "d_max": d_max, "momentum": rate, "epsilon": module.eps}
+        pace = module.rule().pace(int(module.num_batches_tracked))
+        # The operator's rate is constant, so it gets the one that a settling rate would end at.
+        rate = pace.rate if module.momentum is None else module.momentum
+        values = {"r_max": pace.r_max, "d_max": pace.d_max, "momentum": rate, "epsilon": module.eps}
         return {name: float(value) for name, value in values.items()}
 
     def arrays(self, dtype: str) -> dict[str, np.ndarray]:
@@ -66,9 +66,9 @@ class Layer:
 def find_layers(model: torch.nn.Module, training: bool) -> dict[str, Layer]:
     layers = {}
     for name, module in model.named_modules():
-        if not isinstance(module, BatchRenorm):
+        if not isinstance(module, BatchRenorm) or module.running_var is None:
             continue
-        std = module.running_std
+        std = sigma_of(module.running_var, module.eps)
         values = {
             "weight": torch.ones_like(std) if module.weight is None else module.weight,
             "bias": torch.zeros_like(std) if module.bias is None else module.bias,
@@ -76,7 +76,8 @@ def find_layers(model: torch.nn.Module, training: bool) -> dict[str, Layer]:
             "running_std": std,
         }
         values = {key: value.detach() for key, value in values.items()}
-        layer = layers[name] = Layer(name, module, values, training and not module.frozen)
+        adapts = training and module.track_running_stats and not module.frozen
+        layer = layers[name] = Layer(name, module, values, adapts)
         if layer.adapts and module.microbatch_size is not None:
             raise InputError(f"{layer}: the training form has no microbatch_size; set it to None")
     if training and not any(layer.adapts for layer in layers.values()):

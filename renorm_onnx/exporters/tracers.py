@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from renorm_onnx import torch_internals
 from renorm_onnx.errors import InputError, extra, one_line
 from renorm_onnx.exporters.example import Example
 from renorm_onnx.exporters.layers import Layer, replacing_normalize
@@ -53,7 +54,11 @@ def trace(
 
     names = {"input_names": example.input_names, "output_names": example.output_names}
     try:
-        with replacing_normalize(layers.values(), normalize), _quiet(options.get("verbose")):
+        with (
+            replacing_normalize(layers.values(), normalize),
+            _quiet(options.get("verbose")),
+            torch_internals.unvalidated_distributions(),
+        ):
             run(model, example, path, {"verbose": False} | names | options)
     except Exception as error:
         cause: BaseException = error
@@ -131,12 +136,11 @@ class _Marker(torch.autograd.Function):
     def forward(ctx: Any, layer: Layer, x: torch.Tensor, dtype: str, call: int) -> torch.Tensor:
         # The true values, because a trace follows the branches that they take. The tracer must
         # not see them being computed: it cannot handle weights that are not arguments here.
-        y, tracer = torch.empty_like(x), torch._C._get_tracing_state()
-        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        y, tracer = torch.empty_like(x), torch_internals.swap_tracing_state(None)
         try:
             return y.copy_(type(layer.module).normalize(layer.module, x))
         finally:
-            torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+            torch_internals.swap_tracing_state(tracer)
 
     @staticmethod
     def symbolic(graph: Any, layer: Layer, x: Any, dtype: str, call: int) -> Any:

@@ -33,7 +33,7 @@ class ClippingSummary(Mapping[str, Clipping]):
     def __init__(self, layers: dict[str, BatchRenorm]) -> None:
         self._layers = layers
         self._counts = {
-            name: torch.zeros(3, dtype=torch.int64, device=layer.running_std.device)
+            name: torch.zeros(3, dtype=torch.int64, device=layer.running_var.device)
             for name, layer in layers.items()
         }
 

@@ -1,130 +1,124 @@
 """The stateful part of a training step: take r and d, then move the running statistics.
 
-r = clip(std / running_std, 1 / r_max, r_max)
-d = clip((mean - running_mean) / running_std, -d_max, d_max)
+    r = clip(batch sigma / sigma, 1 / r_max, r_max)
+    d = clip((batch mean - mean) / sigma, -d_max, d_max)
+
+It is sigma that is averaged, and sigma ** 2 - eps that is stored.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from renorm_onnx.nn.replay import once
-from renorm_onnx.nn.schedule import Schedule
+from renorm_onnx.nn.moments import Moments
+from renorm_onnx.nn.pace import Pace, Rule, pace_on_device, pace_on_host, scalars
+from renorm_onnx.torch_internals import foreach
 
-if TYPE_CHECKING:
-    from renorm_onnx.nn.layers import BatchRenorm
-
-__all__ = ["correct"]
+__all__ = ["DEVICE", "HOST", "TRACED", "Running", "Where", "step"]
 
 
-def correct(
-    layer: BatchRenorm, mean: Tensor, std: Tensor, count: Tensor | None, traced: bool
-) -> tuple[Tensor, Tensor]:
-    """r and d for detached batch statistics, which hold a value per microbatch and channel."""
-    buffers: Any = layer._buffers  # Module.__getattr__ costs as much as a tensor operation.
-    state = buffers["running_mean"], buffers["running_std"], buffers["num_batches_tracked"]
-    arguments = (mean, std, count, *state, layer.clip_counts, layer.momentum)
-    plan = layer.schedule
-    if not traced:
-        return once(id(layer), _step, *arguments, plan, mean.is_cpu)
-    if torch.compiler.is_exporting() or not torch.compiler.is_compiling():
-        return _step(*arguments, plan, False)
-    marks = [plan.warmup_steps, plan.r_steps, plan.d_steps]
-    return torch.ops.renorm_onnx.saved_step(*arguments, plan.r_max, plan.d_max, marks)
+class Where(Enum):
+    """How a step may run."""
+
+    HOST = "decisions are made in Python, on values read from the tensors"
+    DEVICE = "no value is read back, and as few kernels as possible are launched"
+    TRACED = "plain operators only, for a compiler or a transform"
 
 
-def _step(
-    mean: Tensor,
-    std: Tensor,
-    count: Tensor | None,
-    running_mean: Tensor,
-    running_std: Tensor,
-    steps: Tensor,
-    clip_counts: Tensor | None,
-    momentum: float | None,
-    schedule: Schedule,
-    on_host: bool,
-) -> tuple[Tensor, Tensor]:
-    """Unless `on_host`, no value is read back, since that would stall an accelerator."""
-    in_rows = count is not None or mean.numel() != running_mean.numel()
-    if in_rows:
-        mean, std = mean.view(-1, running_mean.numel()), std.view(-1, running_mean.numel())
-    step: Any = steps.item() if on_host else steps.to(mean.dtype)
-    r_max, d_max = schedule.limits(step)
-    r, d = std.div(running_std), mean.sub(running_mean).div_(running_std)
-    if clip_counts is not None:
-        seen = std.isfinite() if count is None else std.isfinite() & (count.view_as(std) > 0)
-        flags = torch.stack(
-            (seen, seen & ((r > r_max) | (r < 1 / r_max)), seen & (d.abs() > d_max))
-        )
-        clip_counts.add_(flags.flatten(1).sum(1).to(clip_counts.device))
-    r.clamp_(1 / r_max, r_max)
-    d.clamp_(-d_max, d_max)
+HOST, DEVICE, TRACED = Where
 
-    if in_rows:
-        r, d = r.view(-1), d.view(-1)
-        if count is None:
-            mean, std = mean.mean(0), std.mean(0)
-        else:
-            # With no values at all the shares are NaN, and the batch is passed over below.
-            counts = count.view_as(mean)
-            shares = counts / counts.sum(0)
-            mean, std = (mean * shares).sum(0), (std * shares).sum(0)
 
-    # An inf or NaN anywhere in the batch, or in its mean, shows in std.
-    if not on_host:
-        usable = std.isfinite().all()
-        mean, std = mean.where(usable, running_mean), std.where(usable, running_std)
-        steps.add_(usable)
-    elif math.isfinite(std.dot(std).item()):
-        steps.fill_(step + 1)
+class Running(NamedTuple):
+    """The tensors that a step updates in place."""
+
+    mean: Tensor
+    var: Tensor
+    steps: Tensor
+    clip_counts: Tensor | None = None  # Values seen, r clipped and d clipped.
+
+
+def step(batch: Moments, running: Running, rule: Rule, where: Where) -> tuple[Tensor, ...]:
+    """r, d and the batch's sigma, for detached moments by channel or by microbatch and channel."""
+    mean, var, counts = batch
+    pace, eps, minus_eps = _settings(rule, running, where)
+    if where is DEVICE:  # Pairs of short vectors share a launch.
+        std, sigma = sigmas = foreach("add")([var, running.var], [eps, eps])
+        foreach("sqrt_")(sigmas)
+        r, d = foreach("div")([std, mean.sub(running.mean)], [sigma, sigma])
     else:
-        return r, d
-    rate = 1 / (step + 1) if momentum is None else momentum
-    running_mean.lerp_(mean, rate)
-    running_std.lerp_(std, rate)
-    return r, d
+        std, sigma = var.add(eps).sqrt_(), running.var.add(eps).sqrt_()
+        r, d = std.div(sigma), mean.sub(running.mean).div_(sigma)
+    if running.clip_counts is not None:
+        _count_clipped(running.clip_counts, r, d, counts, pace)
+    free_r, free_d = r, d
+    clamp: Any = Tensor.clamp_ if where is HOST and counts is None else Tensor.clamp
+    r, d = clamp(r, pace.r_min, pace.r_max), clamp(d, pace.d_min, pace.d_max)
+    if counts is not None:
+        # One value has no spread. Unclipped, r and d give it the running statistics' map.
+        enough = counts > 1
+        r, d, counts = r.where(enough, free_r), d.where(enough, free_d), counts * enough
+    result = r, d, std
+    if not rule.tracks:
+        return result
+    if counts is not None:
+        counts = counts.reshape(-1, mean.shape[-1])
+        shares = counts / counts.sum(0)  # NaN if nothing counts, which skips the batch below.
+        mean, std = (mean * shares).sum(0), (std * shares).sum(0)
+    elif mean.dim() > 1:
+        mean, std = mean.mean(0), std.mean(0)
+
+    # An inf or NaN anywhere in the batch, or in its mean, shows in std. That batch is skipped.
+    if where is HOST:
+        if not std.dot(std).item() < math.inf:
+            return result
+        running.steps.fill_(max(running.steps.item(), pace.count) + 1)
+    else:
+        usable = std.dot(std) < math.inf if where is DEVICE else std.isfinite().all()
+        _store(running.steps, where, torch.add, pace.count, usable)
+        mean = mean.where(usable, running.mean)
+    if rule.momentum == 0:  # Even a round trip through sigma would move the variance's last bit.
+        return result
+    if where is DEVICE:
+        rates = [pace.rate] * 2 if isinstance(pace.rate, Tensor) else pace.rate
+        foreach("lerp_")([running.mean, sigma], [mean, std], rates)
+    else:
+        lerp_: Any = Tensor.lerp_ if where is HOST else _lerp_by_copy
+        lerp_(running.mean, mean, pace.rate)
+        lerp_(sigma, std, pace.rate)
+    var = torch.addcmul(minus_eps, sigma, sigma, out=running.var if where is HOST else None)
+    if where is not HOST:
+        _store(running.var, where, torch.where, usable, var, running.var)
+    return result
 
 
-@torch.library.custom_op(
-    "renorm_onnx::step", mutates_args=("running_mean", "running_std", "steps", "clip_counts")
-)
-def _opaque_step(
-    mean: Tensor,
-    std: Tensor,
-    count: Tensor | None,
-    running_mean: Tensor,
-    running_std: Tensor,
-    steps: Tensor,
-    clip_counts: Tensor | None,
-    momentum: float | None,
-    r_max: float,
-    d_max: float,
-    marks: list[int],
-) -> tuple[Tensor, Tensor]:
-    """Runs as Python inside a compiled graph, so that it notices a checkpoint around the graph."""
-    state = running_mean, running_std, steps, clip_counts
-    schedule = Schedule(r_max, d_max, *marks)
-    r, d = once(None, _step, mean, std, count, *state, momentum, schedule, mean.is_cpu)
-    return r.clone(), d.clone()  # The compiler reuses the memory of what it is given.
+def _settings(rule: Rule, running: Running, where: Where) -> tuple[Any, ...]:
+    """The pace, eps and minus eps, each in the form that suits `where`."""
+    var = running.var
+    if where is HOST:
+        return pace_on_host(rule, int(running.steps.item())), *scalars(rule.eps, var)
+    if where is DEVICE:
+        return pace_on_device(rule, running.steps, var), *scalars(rule.eps, var)
+    eps = torch.full((), rule.eps, dtype=var.dtype, device=var.device)
+    return rule.pace(running.steps, var.dtype), eps, -eps
 
 
-@_opaque_step.register_fake
-def _(mean: Tensor, *_rest: object) -> tuple[Tensor, Tensor]:
-    return mean.new_empty(mean.shape), mean.new_empty(mean.shape)
+def _lerp_by_copy(tensor: Tensor, end: Tensor, rate: Any) -> Tensor:
+    return tensor.copy_(tensor.lerp(end, rate))  # vmap has no rule for `lerp_`.
 
 
-torch.library.define("renorm_onnx::saved_step", _opaque_step._schema)
+def _store(buffer: Tensor, where: Where, operator: Any, *operands: Any) -> None:
+    if where is TRACED:  # Transforms refuse `out`.
+        buffer.copy_(operator(*operands))
+    else:
+        operator(*operands, out=buffer)
 
 
-@torch.library.impl("renorm_onnx::saved_step", "CompositeImplicitAutograd")
-def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Has the compiler keep r and d under a checkpoint inside the graph, not run the step again."""
-    saving, _ = create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
-    with saving:
-        return _opaque_step(*arguments)
+def _count_clipped(totals: Tensor, r: Tensor, d: Tensor, counts: Tensor | None, pace: Pace) -> None:
+    seen = r.isfinite() if counts is None else r.isfinite() & (counts > 1)
+    flags = (seen, seen & ((r > pace.r_max) | (r < pace.r_min)), seen & (d.abs() > pace.d_max))
+    totals.add_(torch.stack(flags).flatten(1).sum(1).to(totals.device))

@@ -2,57 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, fx, nn
 from torch import distributed as dist
+from torch.nn.modules.batchnorm import _BatchNorm as AnyBatchNorm
 
 from renorm_onnx.errors import InputError
-from renorm_onnx.nn.foreign import adopt_state
-from renorm_onnx.nn.functional import renormalize
-from renorm_onnx.nn.moments import HALF_TYPES, plain_strides, widen
-from renorm_onnx.nn.schedule import Schedule
+from renorm_onnx.nn.checkpoints import adopt_pickled, adopt_state, rename_keys
+from renorm_onnx.nn.corrections import Running
+from renorm_onnx.nn.functional import Training, renormalize
+from renorm_onnx.nn.inference import Loan, infer
+from renorm_onnx.nn.moments import HALF_TYPES, widen
+from renorm_onnx.nn.pace import DEFAULT_MOMENTUM, OWN_COUNT, Rule
+from renorm_onnx.nn.schedule import DEFAULT_SCHEDULE, Schedule
+from renorm_onnx.nn.sigma import store_sigma, writable_sigma
 
 __all__ = [
+    "LIVING",
+    "AnyBatchNorm",
     "BatchRenorm",
     "BatchRenorm1d",
     "BatchRenorm2d",
     "BatchRenorm3d",
     "SyncBatchRenorm",
+    "check_options",
     "freeze_statistics",
 ]
 
-_STATISTICS = ("running_mean", "running_std")
+Momentum = float | Literal["auto"] | None
+
+LIVING: WeakSet[BatchRenorm] = WeakSet()  # Lets a bare tensor be traced back to its layer.
+_STATISTICS = ("running_mean", "running_var")
 
 
-class BatchRenorm(nn.Module):
+class BatchRenorm(AnyBatchNorm):
     """Batch Renormalization over axis 1, for any rank from 2. The base of all our layers.
 
-    It takes nn.BatchNorm's arguments but is not its subclass: code that finds a BatchNorm reads
-    `running_var` and adds `eps`, while `running_std` is a standard deviation with `eps` inside.
+    It is a BatchNorm, with BatchNorm's arguments, state dict and eval mode.
 
     Args:
         momentum: The share of each batch in the running statistics. None averages all batches.
-        schedule: The limits on r and d by step. The paper's by default.
+            "auto" is 0.01, which under the default schedule is approached from 1.
+        schedule: The limits on r and d by step. The default suits runs of any length, and starts
+            anew on statistics that come from a BatchNorm.
         microbatch_size: Normalize each run of this many consecutive examples by itself.
     """
 
-    weight: Tensor | None
-    bias: Tensor | None
-    running_mean: Tensor
-    running_std: Tensor
-    num_batches_tracked: Tensor
+    running_mean: Any  # None once a tool has stripped the layer of its statistics.
+    running_var: Any
+    num_batches_tracked: Any
 
     ranks: tuple[int, ...] | None = None
     track_running_stats = True
+    first_count = 0  # The value of `num_batches_tracked` at which the schedule starts.
+    settles_to: float | None = None  # While `momentum` has this value, the rate falls to it from 1.
+    frozen = False
+    clip_counts: Tensor | None = None  # Set by track_clipping.
+    wrapper: Any = None  # Set by convert: what a BatchNorm subclass did around its norm.
+    saved_names: Mapping[str, str] | None = (
+        None  # Set by convert: another library's state-dict keys.
+    )
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
-        momentum: float | None = 0.01,
+        momentum: Momentum = "auto",
         affine: bool = True,
         track_running_stats: bool = True,
         device: Any = None,
@@ -62,162 +82,205 @@ class BatchRenorm(nn.Module):
         schedule: Schedule | None = None,
         microbatch_size: int | None = None,
     ) -> None:
-        super().__init__()
+        check_options(momentum, schedule, microbatch_size)
         for holds, demand in (
             (num_features >= 1, f"num_features >= 1, got {num_features}"),
             (eps >= 0, f"eps >= 0, got {eps}"),
-            (momentum is None or 0 <= momentum <= 1, f"a momentum from 0 to 1, got {momentum}"),
             (track_running_stats, "track_running_stats=True: r and d come from those statistics"),
-            (isinstance(schedule, Schedule | None), f"a Schedule as schedule, got {schedule!r}"),
-            (
-                microbatch_size is None or (microbatch_size >= 1 and microbatch_size % 1 == 0),
-                f"a whole microbatch_size >= 1, got {microbatch_size}",
-            ),
         ):
             if not holds:
                 raise InputError(f"{type(self).__name__} needs {demand}")
-        self.num_features = num_features
-        self.eps = eps
-        self.momentum = momentum
-        self.affine = affine
-        self.schedule = schedule or Schedule()
+        rate = DEFAULT_MOMENTUM if isinstance(momentum, str) else momentum
+        super().__init__(num_features, eps, rate, affine, True, device, dtype)
+        if not bias:
+            self.register_parameter("bias", None)
+        self._widen_statistics()
+        self.schedule = schedule or DEFAULT_SCHEDULE
         self.microbatch_size = microbatch_size and int(microbatch_size)
-        self.frozen = False
-        self.clip_counts: Tensor | None = None  # Set by track_clipping.
-        self.wrapper: Any = None  # Set by convert: what a BatchNorm subclass did around its norm.
+        if schedule is None:
+            self.first_count = OWN_COUNT
+            self.settles_to = rate if momentum == "auto" else None
+        self._loan = Loan()
+        LIVING.add(self)
 
-        vector = torch.empty(num_features, device=device, dtype=dtype)
-        for name, present in (("weight", affine), ("bias", affine and bias)):
-            self.register_parameter(name, nn.Parameter(vector.clone()) if present else None)
-        for name in _STATISTICS:
-            self.register_buffer(name, widen(vector.clone()))
-        self.register_buffer("num_batches_tracked", torch.tensor(0, device=device))
-        self.reset_parameters()
+    @property
+    def running_std(self) -> Tensor:
+        """Sigma, with eps inside. Writing to it, or into it, sets `running_var`."""
+        return writable_sigma(self.running_var, self.eps)
 
-    def reset_running_stats(self) -> None:
-        """Forget the statistics, and restart the schedule with them."""
-        self.running_mean.zero_()
-        self.running_std.fill_(1)
-        self.num_batches_tracked.zero_()
+    @running_std.setter
+    def running_std(self, sigma: Tensor) -> None:
+        store_sigma(sigma, self.running_var, self.eps)
 
-    def reset_parameters(self) -> None:
-        self.reset_running_stats()
-        if self.weight is not None:
-            nn.init.ones_(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+    @property
+    def step(self) -> int:
+        """The layer's position in its schedule."""
+        return max(int(self.num_batches_tracked) - self.first_count, 0)
+
+    def rule(self) -> Rule:
+        """The layer's settings, as the arithmetic takes them."""
+        momentum = self.momentum
+        settles = momentum is not None and momentum == self.settles_to
+        return Rule(
+            self.eps, self.schedule, self.first_count, momentum, settles, self.track_running_stats
+        )
 
     def limits(self) -> tuple[float, float]:
         """The (r_max, d_max) that the next training step will use."""
-        return self.schedule.limits(int(self.num_batches_tracked))
+        pace = self.rule().pace(int(self.num_batches_tracked))
+        return pace.r_max, pace.d_max
 
     def peers(self) -> Any:
         """The process group that shares each batch, if there is one."""
         return None
 
+    def reset_running_stats(self) -> None:
+        """Forget the statistics and restart the schedule, unless they are frozen for good."""
+        if not self.frozen:
+            super().reset_running_stats()
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Normalize x. `mask`, shaped like x without its channels, is False on padding."""
         if isinstance(x, fx.Proxy):  # Stay one node under torch.fx, as nn.BatchNorm does.
             tracer: Any = x.tracer
-            return tracer.create_proxy("call_module", tracer.path_of_module(self), (x, mask), {})
+            arguments = (x,) if mask is None else (x, mask)
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
         if self.wrapper is not None:
             return self.wrapper(self, x, mask)
         return self.normalize(x, mask)
 
     def normalize(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """All of the layer's arithmetic, in either mode."""
-        rank = x.dim()
+        """The norm itself, in either mode, without what a converted subclass adds around it."""
+        self._check_input_dim(x)
+        buffers: Any = self._buffers  # Module.__getattr__ costs as much as a tensor operation.
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        weight: Any = self.weight
+        bias: Any = self.bias
+        if var is None:  # With nothing to correct towards, it is a BatchNorm without statistics.
+            return AnyBatchNorm.forward(self, x)
+        if self.frozen or not self.training:
+            return infer(x, weight, bias, mean, var, self.eps, self._loan)
+        if x.shape[1] != self.num_features:
+            raise InputError(
+                f"expected {self.num_features} channels on axis 1 (got shape {tuple(x.shape)})"
+            )
+        if weight is None or bias is None or not x.dtype is weight.dtype is var.dtype is _FLOAT:
+            weight, bias = self._wide_parameters(x)
+        self._loan.call_in()
+        running = Running(mean, var, buffers["num_batches_tracked"], self.clip_counts)
+        caller = None if torch.compiler.is_compiling() else id(self)
+        training = Training(running, self.rule(), self.microbatch_size, self.peers(), caller)
+        return renormalize(x, weight, bias, None if mask is None else fit_mask(mask, x), training)
+
+    def extra_repr(self) -> str:
+        momentum = "'auto'" if self.rule().settles else self.momentum
+        text = f"{self.num_features}, eps={self.eps}, momentum={momentum}, affine={self.affine}"
+        extras = {
+            "bias=False": self.affine and self.bias is None,
+            f"schedule={self.schedule}": self.schedule != DEFAULT_SCHEDULE,
+            f"microbatch_size={self.microbatch_size}": self.microbatch_size is not None,
+            "frozen=True": self.frozen,
+        }
+        return ", ".join([text, *(extra for extra, shown in extras.items() if shown)])
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        rank = input.dim()
         if rank < 2 or (self.ranks is not None and rank not in self.ranks):
             expected = " or ".join(f"{n}D" for n in self.ranks) if self.ranks else "at least 2D"
             raise InputError(f"expected {expected} input (got {rank}D input)")
-        weight, bias = self.weight, self.bias
-        if weight is None or bias is None or not x.dtype is weight.dtype is torch.float32:
-            weight, bias = self._wide_parameters(x)
-        if self.training and not self.frozen:
-            if x.shape[1] != self.num_features:
-                raise InputError(
-                    f"expected {self.num_features} channels on axis 1 (got shape {tuple(x.shape)})"
-                )
-            return renormalize(self, x, weight, bias, None if mask is None else fit_mask(mask, x))
-        return self._infer(x, weight, bias)
-
-    def _infer(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        mean, std = self.running_mean, self.running_std
-        exporting = torch.jit.is_tracing() or torch.compiler.is_exporting()
-        if torch.is_grad_enabled() and not exporting:
-            mean, std = mean.clone(), std.clone()  # A training call may move them before backward.
-            x = x if torch.compiler.is_compiling() else plain_strides(x)
-        vectors = [weight / std, bias, mean, torch.ones_like(std)]
-        if exporting:  # ONNX optimizers turn a norm of mixed types into an invalid model.
-            vectors = [v if v.dtype == x.dtype else v.to(x.dtype) for v in vectors]
-        scale, bias, mean, ones = vectors
-        cudnn = x.is_cuda and torch.backends.cudnn.enabled
-        return torch.batch_norm(x, scale, bias, mean, ones, False, 0.0, 0.0, cudnn)
 
     def _wide_parameters(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weight and bias in the type of the statistics, with stand-ins for absent ones."""
-        std, weight, bias = self.running_std, self.weight, self.bias
-        if std.dtype != (torch.float32 if x.dtype in HALF_TYPES else x.dtype):
-            raise InputError(f"a layer with {std.dtype} statistics cannot take {x.dtype} input")
+        self._widen_statistics()  # FSDP, for one, casts buffers behind the layer's back.
+        var, weight, bias = self.running_var, self.weight, self.bias
+        if var.dtype != (_FLOAT if x.dtype in HALF_TYPES else x.dtype):
+            raise InputError(f"a layer with {var.dtype} statistics cannot take {x.dtype} input")
         return (
-            torch.ones_like(std) if weight is None else widen(weight),
-            torch.zeros_like(std) if bias is None else widen(bias),
+            torch.ones_like(var) if weight is None else widen(weight),
+            torch.zeros_like(var) if bias is None else widen(bias),
         )
 
-    def extra_repr(self) -> str:
-        text = f"{self.num_features}, eps={self.eps}, momentum={self.momentum}"
-        text += f", affine={self.affine}, schedule={self.schedule}"
-        if self.affine and self.bias is None:
-            text += ", bias=False"
-        if self.microbatch_size is not None:
-            text += f", microbatch_size={self.microbatch_size}"
-        return f"{text}, frozen=True" if self.frozen else text
+    def _widen_statistics(self) -> None:
+        """In a half type, an update of 1% would round to nothing."""
+        for statistic in (self.running_mean, self.running_var):
+            if statistic.dtype in HALF_TYPES:
+                statistic.data = statistic.data.float()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keep the statistics in float32 under half(): there a 1% update would round to nothing."""
+        """Keep the statistics in float32 under half()."""
         before = {name: getattr(self, name) for name in _STATISTICS}
         super()._apply(fn, recurse)
         for name, exact in before.items():
-            if (cast := getattr(self, name)).dtype in HALF_TYPES:
-                setattr(self, name, exact.to(cast.device, torch.float32))
+            if exact is not None and (cast := getattr(self, name)).dtype in HALF_TYPES:
+                setattr(self, name, exact.to(cast.device, _FLOAT))
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        rename_keys(destination, prefix, self.saved_names or {})
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        adopt_state(state_dict, prefix, self.eps, self.affine, self.schedule.end)
+        names = self.saved_names or {}
+        adopt_state(state_dict, prefix, self.eps, self.affine, self.first_count, names)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        own_class = vars(type(self)).get("own_class")  # A blended class has no importable name.
+        if own_class is None:
+            return super().__reduce_ex__(protocol)
+        return object.__new__, (own_class,), self.__getstate__()
 
-class BatchRenorm1d(BatchRenorm):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(adopt_pickled(state) | {"_loan": Loan()})
+        if self.wrapper is not None:
+            self.__class__ = _blend(self.__class__, self.wrapper.origin)  # type: ignore[arg-type]
+        LIVING.add(self)
+
+
+_FLOAT = torch.float32
+
+
+@functools.cache
+def _blend(own_class: Any, origin: Any) -> Any:
+    """Ours, and still an `origin`: timm's helpers drop the activation of any other class."""
+    if issubclass(own_class, origin):
+        return own_class
+    return type(own_class.__name__, (own_class, origin), {"own_class": own_class})
+
+
+class BatchRenorm1d(BatchRenorm, nn.BatchNorm1d):
     """Batch Renormalization of (N, C) or (N, C, L) input. See BatchRenorm for the arguments."""
 
     ranks = (2, 3)
 
 
-class BatchRenorm2d(BatchRenorm):
+class BatchRenorm2d(BatchRenorm, nn.BatchNorm2d):
     """Batch Renormalization of (N, C, H, W) input. See BatchRenorm for the arguments."""
 
     ranks = (4,)
 
 
-class BatchRenorm3d(BatchRenorm):
+class BatchRenorm3d(BatchRenorm, nn.BatchNorm3d):
     """Batch Renormalization of (N, C, D, H, W) input. See BatchRenorm for the arguments."""
 
     ranks = (5,)
 
 
-class SyncBatchRenorm(BatchRenorm):
-    """Batch Renormalization of the joined batch of all processes in `process_group`.
+class SyncBatchRenorm(BatchRenorm, nn.BatchNorm2d):
+    """Batch Renormalization of the joined batch of all processes in `process_group`, at any rank.
 
     Batches may differ in size, or be empty. Outside torch.distributed it is an ordinary layer.
+    It is no nn.SyncBatchNorm, which DistributedDataParallel refuses on CPUs. Helpers that look
+    for that class look for nn.BatchNorm2d too, and treat the two alike.
     """
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
-        momentum: float | None = 0.01,
+        momentum: Momentum = "auto",
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: Any = None,
@@ -238,6 +301,22 @@ class SyncBatchRenorm(BatchRenorm):
             raise InputError("SyncBatchRenorm joins batches, so it cannot have a microbatch_size")
         group = dist.group.WORLD if self.process_group is None else self.process_group
         return group if dist.get_world_size(group) > 1 else None
+
+
+def check_options(momentum: Any, schedule: Any, microbatch_size: Any) -> None:
+    for holds, demand in (
+        (
+            momentum in (None, "auto") or (not isinstance(momentum, str) and 0 <= momentum <= 1),
+            f"a momentum from 0 to 1, got {momentum!r}",
+        ),
+        (isinstance(schedule, Schedule | None), f"a Schedule as schedule, got {schedule!r}"),
+        (
+            microbatch_size is None or (microbatch_size >= 1 and microbatch_size % 1 == 0),
+            f"a whole microbatch_size >= 1, got {microbatch_size}",
+        ),
+    ):
+        if not holds:
+            raise InputError(f"a BatchRenorm layer needs {demand}")
 
 
 def fit_mask(mask: Tensor, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import distributed as dist
 
 __all__ = [
     "HALF_TYPES",
+    "Batch",
     "Moments",
     "along_channels",
     "measure",
@@ -21,6 +22,16 @@ __all__ = [
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _DETOURS_PAY_FROM = 50_000  # Elements; below this the extra calls cost more than they save.
 _MANY_EXAMPLES, _MANY_POSITIONS = 16, 49
+
+
+class Batch(NamedTuple):
+    """What one step normalizes."""
+
+    x: Tensor
+    mask: Tensor | None = None  # Boolean, with the shape of x but one channel.
+    group: Any = None  # The processes that share the batch.
+    channel_axes: int = 1  # 2 if x is (example, microbatch, channel, ...).
+    finite: bool = False  # Whether the padding is known to hold no inf or NaN.
 
 
 class Moments(NamedTuple):
@@ -45,31 +56,49 @@ def plain_strides(x: Tensor) -> Tensor:
     return moved.flatten().view(moved.shape).movedim(-1, 1)
 
 
-def other_axes(x: Tensor) -> list[int]:
-    return [0, *range(2, x.dim())]
+def other_axes(x: Tensor, channel_axes: int = 1) -> list[int]:
+    return [0, *range(1 + channel_axes, x.dim())]
 
 
-def along_channels(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.view(-1, *[1] * (x.dim() - 2))
+def along_channels(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(*values.shape, *[1] * (x.dim() - 1 - values.dim()))
 
 
-def measure(x: Tensor, mask: Tensor | None, group: Any, *, fused: bool) -> Moments:
-    """Moments of the values that `mask` keeps, over all processes of `group`.
+def measure(batch: Batch, *, fused: bool) -> Moments:
+    """Moments of the values that the mask keeps, over all processes that share the batch.
 
-    They are differentiable unless `fused`.
+    They are differentiable unless `fused`. A channel with fewer than two values has no variance
+    to measure, so its moments are constants, with a variance of 1.
     """
+    x, mask, group, channel_axes, _ = batch
+    x = x.detach() if fused else x
     if mask is not None:
-        moments = _masked(widen(x), mask)
-    elif fused:
-        moments = _fused(x.detach())
+        moments = _masked(widen(x), mask, other_axes(x, channel_axes), batch.finite)
+    elif fused and channel_axes == 1 and type(x) is Tensor and (x.is_cpu or x.is_cuda):
+        moments = _fused(x)  # Its kernel has no form for fake tensors or other devices.
+    elif fused and x.is_cpu:
+        moments = _in_two_passes(widen(x), other_axes(x, channel_axes))
     else:
-        var, mean = torch.var_mean(widen(x), other_axes(x), correction=0)
+        var, mean = torch.var_mean(widen(x), other_axes(x, channel_axes), correction=0)
         moments = Moments(mean, var)
-    return moments if group is None else _across_processes(moments, x, group)
+    if group is not None:
+        moments = _across_processes(moments, x, group)
+    mean, var, counts = moments
+    if counts is None:
+        return moments
+    enough = counts > 1
+    return Moments(
+        mean if fused else mean.where(enough, mean.detach()), var.where(enough, 1), counts
+    )
+
+
+def _in_two_passes(x: Tensor, axes: list[int]) -> Moments:
+    mean = x.mean(axes)
+    return Moments(mean, (x - along_channels(mean, x)).square_().mean(axes))
 
 
 def _fused(x: Tensor) -> Moments:
-    if x.dtype in HALF_TYPES:
+    if x.dtype in HALF_TYPES and x.is_cpu:
         # Only float32 running statistics make the CPU kernel return float32.
         unused = x.new_zeros(2, x.shape[1], dtype=torch.float32)
         return Moments(*torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0))
@@ -78,8 +107,7 @@ def _fused(x: Tensor) -> Moments:
         if x.shape[0] >= _MANY_EXAMPLES:
             return _by_columns(x)
         if x.stride(1) >= _MANY_POSITIONS:
-            mean = x.mean(other_axes(x))
-            return Moments(mean, (x - along_channels(mean, x)).square_().mean(other_axes(x)))
+            return _in_two_passes(x, other_axes(x))
     return Moments(*torch.batch_norm_update_stats(x, None, None, 0.0))
 
 
@@ -92,12 +120,11 @@ def _by_columns(x: Tensor) -> Moments:
     return Moments(mean.view(-1), variances.addcmul_(offsets, offsets).mean(1))
 
 
-def _masked(x: Tensor, mask: Tensor) -> Moments:
-    axes = other_axes(x)
+def _masked(x: Tensor, mask: Tensor, axes: list[int], finite: bool) -> Moments:
     weights = mask.to(x.dtype)
     count = weights.sum(axes)
     divisor = count.clamp(min=1)
-    kept = torch.where(mask, x, 0.0)  # Not a product: padding may hold NaN.
+    kept = x * weights if finite else x.where(mask, 0.0)
     mean = kept.sum(axes) / divisor
     offsets = kept.addcmul_(weights, along_channels(mean, x), value=-1)
     return Moments(mean, offsets.square_().sum(axes) / divisor, count.expand_as(mean))

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from renorm_onnx.errors import InputError
-from renorm_onnx.nn.layers import BatchRenorm, fit_mask
-from renorm_onnx.nn.moments import measure, widen
+from renorm_onnx.nn.layers import AnyBatchNorm, BatchRenorm, fit_mask
+from renorm_onnx.nn.moments import Batch, measure, widen
 from renorm_onnx.nn.subclasses import Intercept
 
 __all__ = ["recalibrate"]
@@ -41,7 +41,7 @@ class _Tally:
         count = x.numel() // x.shape[1] if mask is None else int(mask.sum())
         if count < 2:
             return None
-        mean, var, _ = measure(x, mask, None, fused=x.is_cpu or x.is_cuda)
+        mean, var, _ = measure(Batch(x, mask), fused=True)
         if var.isfinite().all():
             self.sums[0] += count
             self.sums[1] += count - 1
@@ -52,17 +52,15 @@ class _Tally:
     def join_processes(self) -> None:
         layer = self.layer
         if hasattr(layer, "process_group") and dist.is_available() and dist.is_initialized():
-            sums = self.sums.to(layer.running_mean.device)
-            dist.all_reduce(sums, group=layer.process_group)
-            self.sums = sums.cpu()
+            # As objects, since the layer's device may have no float64.
+            parts: list[Any] = [None] * dist.get_world_size(layer.process_group)
+            dist.all_gather_object(parts, self.sums, layer.process_group)
+            self.sums = torch.stack(parts).sum(0)
 
     def store(self) -> None:
         values, freedom, total, squares = self.sums
-        self.layer.running_mean.copy_(total / values)
-        if isinstance(self.layer, BatchRenorm):
-            self.layer.running_std.copy_((squares / freedom + self.layer.eps).sqrt())
-        else:
-            self.layer.running_var.copy_(squares / freedom)
+        self.layer.running_mean.copy_((total / values).to(self.layer.running_mean.dtype))
+        self.layer.running_var.copy_((squares / freedom).to(self.layer.running_var.dtype))
 
 
 def recalibrate(
@@ -103,9 +101,8 @@ def recalibrate(
 
 
 def _has_moving_statistics(module: nn.Module) -> bool:
-    if isinstance(module, BatchRenorm):
-        return not module.frozen
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_var is not None
+    tracks = isinstance(module, AnyBatchNorm) and module.track_running_stats
+    return tracks and module.running_var is not None and not getattr(module, "frozen", False)
 
 
 def _run(model: nn.Module, device: torch.device, batch: Any) -> object:

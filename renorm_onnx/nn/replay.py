@@ -17,18 +17,15 @@ from types import FrameType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-import torch
+import torch.utils.checkpoint  # noqa: F401  # `checkpoint_in` looks for its frames.
 from torch.autograd.function import BackwardCFunction
-from torch.utils import checkpoint
 
+from renorm_onnx import torch_internals
 from renorm_onnx.errors import InputError
 
 __all__ = ["once"]
 
 T = TypeVar("T")
-
-_backward_id = torch._C._current_graph_task_id  # -1 outside a backward pass.
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 @dataclass
@@ -51,18 +48,32 @@ _tapes: WeakKeyDictionary[Any, _Tape] = WeakKeyDictionary()
 
 def once(key: Hashable, step: Callable[..., T], *arguments: object) -> T:
     """Call `step`, or in a recomputation return what the matching call with this key did."""
-    if torch.is_grad_enabled() and _backward_id() == -1 and _saving_hooks(True) is None:
+    if torch_internals.is_ordinary_forward():
         return step(*arguments)
     recording, replaying, recomputation = _regions()
     if replaying is not None:
         result = _tape(replaying).read(key, recomputation)
-    elif _backward_id() != -1:
+    elif torch_internals.backward_id(needed=False) != -1:
         raise _no_first_pass()
     else:
         result = step(*arguments)
     for region in recording:
         _tape(region).results[key].append(result)
     return result
+
+
+def __getattr__(name: str) -> bool:
+    """`replay.in_checkpoint`: whether an activation checkpoint is running the caller.
+
+    It is an attribute of the module because torch.compile reads those again before each call,
+    and keeps one graph for each answer. A function would be traced once.
+    """
+    if name != "in_checkpoint":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if torch_internals.is_ordinary_forward():
+        return False
+    recording, replaying, _ = _regions()
+    return bool(recording) or replaying is not None
 
 
 def _tape(region: object) -> _Tape:
@@ -73,12 +84,8 @@ def _tape(region: object) -> _Tape:
 
 def _regions() -> tuple[set[object], object, object]:
     """The regions in their first pass, then the recomputed region around them and its run's id."""
-    recording: set[object] = set()
     # The composable checkpoint API leaves nothing on the stack, only its hook.
-    if (hooks := _saving_hooks(True)) and hooks[0].__module__ == checkpoint.__name__:
-        cells = (cell.cell_contents for cell in hooks[0].__closure__ or ())
-        recording = {value for value in cells if isinstance(value, checkpoint._CheckpointFrame)}
-
+    recording = torch_internals.checkpoint_frames()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
@@ -88,14 +95,13 @@ def _regions() -> tuple[set[object], object, object]:
                 context = frame.f_locals.get(first)
                 if isinstance(context, BackwardCFunction):
                     if name == "backward":
-                        return recording, context, _backward_id()
+                        return recording, context, torch_internals.backward_id(needed=True)
                     recording.add(context)
-        elif frame.f_globals is checkpoint.__dict__:
-            names = frame.f_locals
-            if name == "unpack_hook":
-                return recording - {names["frame"]}, names["frame"], names["gid"]
-            if "gen" in names:
-                recording.add(names["gen"].gi_frame.f_locals["new_frame"])
+        elif found := torch_internals.checkpoint_in(frame):
+            region, recomputation = found
+            if recomputation is not None:
+                return recording - {region}, region, recomputation
+            recording.add(region)
         frame = frame.f_back
     return recording, None, None
 

@@ -3,14 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from renorm_onnx.errors import InputError
 
-__all__ = ["Schedule"]
+__all__ = ["DEFAULT_SCHEDULE", "Ramp", "Schedule"]
 
 _PAPER_STEPS = 130_000  # The length of the paper's training runs.
 _UNLIMITED = 1e30  # Stands in for infinity on a ramp, which starts by multiplying it by zero.
+
+
+class Ramp(NamedTuple):
+    """A value that is `base` until step `start`, then rises by `rise` over `length` steps."""
+
+    start: int
+    length: int
+    base: float
+    rise: float
+
+    def at(self, step: Any, dtype: Any = None) -> Any:
+        """A float for a number, and a tensor of `dtype` for a tensor."""
+        done = step - self.start
+        if not hasattr(done, "clamp"):
+            return self.base + self.rise * (min(max(done, 0), self.length) / self.length)
+        return self.base + self.rise * (done.clamp(0, self.length).to(dtype=dtype) / self.length)
 
 
 @dataclass(frozen=True)
@@ -55,11 +71,17 @@ class Schedule:
         """(r_max, d_max) after `step` steps: floats for a number, tensors for a tensor."""
         if isinstance(step, int) and step >= self.r_steps and step >= self.d_steps:
             return float(self.r_max), float(self.d_max)
-        return (
-            1 + self._progress(step, self.r_steps) * min(self.r_max - 1, _UNLIMITED),
-            self._progress(step, self.d_steps) * min(self.d_max, _UNLIMITED),
-        )
+        r, d = self.ramps()
+        return r.at(step), d.at(step)
 
-    def _progress(self, step: Any, end: int) -> Any:
-        progress = 1 + (step - end) / max(end - self.warmup_steps, 1)
-        return progress.clamp(0, 1) if hasattr(step, "clamp") else min(max(progress, 0.0), 1.0)
+    def ramps(self) -> tuple[Ramp, Ramp]:
+        """The limit on r and the limit on d."""
+        return self._ramp(self.r_steps, 1, self.r_max), self._ramp(self.d_steps, 0, self.d_max)
+
+    def _ramp(self, end: int, first: float, last: float) -> Ramp:
+        length = max(int(end - self.warmup_steps), 1)
+        return Ramp(int(end) - length, length, first, min(last - first, _UNLIMITED))
+
+
+# What a layer follows if it is given no schedule. docs/evidence.md compares it with tuned ones.
+DEFAULT_SCHEDULE = Schedule(3.0, 5.0, 50, 500, 300)

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from renorm_onnx.errors import InputError, one_line
+from renorm_onnx.nn.layers import AnyBatchNorm
 
 __all__ = ["DropAndActivate", "Intercept", "OriginalForward", "check_kept", "wrapper_for"]
 
@@ -57,7 +58,7 @@ class OriginalForward:
 
     def __call__(self, layer: Any, x: Tensor, mask: Tensor | None) -> Tensor:
         def answer(call: dict[str, Any]) -> Tensor | None:
-            if call["running_var"] is not _NO_VARIANCE:
+            if call["running_var"] is not layer.running_var:
                 return None
             usual = {"running_mean": layer.running_mean, "weight": layer.weight, "bias": layer.bias}
             if any(call[name] is not value for name, value in usual.items()) or (
@@ -77,13 +78,11 @@ class OriginalForward:
         return y
 
 
-# Marks the calls to answer. Any other use of it gives NaN, which check_kept notices.
-_NO_VARIANCE = torch.tensor(float("nan"), device="cpu")
-
-
 @functools.cache
 def _disguise(origin: type) -> type:
-    hidden = {"running_var": _NO_VARIANCE, "num_batches_tracked": None, "track_running_stats": True}
+    """`origin` without a count of batches, since our layer does the counting."""
+    tracks = property(lambda _: True)
+    hidden = {"num_batches_tracked": None, "track_running_stats": tracks}
     return type(origin.__name__, (origin,), hidden)
 
 
@@ -103,7 +102,7 @@ def wrapper_for(module: nn.Module, base: type[nn.Module]) -> Any:
     from_timm = forward.__module__.startswith("timm.") and forward.__qualname__ in _TIMM_FORWARDS
     if from_timm and hasattr(module, "act") and hasattr(module, "drop"):
         return DropAndActivate(origin)
-    if base is not nn.modules.batchnorm._BatchNorm:
+    if base is not AnyBatchNorm:
         raise InputError(f"it overrides the forward of {base.__name__}")
     if len(inspect.signature(module.forward).parameters) != 1:
         raise InputError("its forward takes more than one argument")

@@ -26,6 +26,9 @@ LAYOUTS = {
     "bare": dict,
     "state_dict": lambda state: {"epoch": 3, "loss": torch.ones(()), "state_dict": state},
     "model": lambda state: {"model": prefixed("module.")(state), "optimizer": {"state": {}}},
+    "lightning": lambda state: {
+        "state_dict": prefixed("task.model.")(state) | {"loss.weight": torch.ones(3)}
+    },
     "compiled in parallel": prefixed("module._orig_mod."),
     "parallel, compiled": prefixed("_orig_mod.module."),
     "inner compiled": lambda state: {
@@ -99,3 +102,12 @@ def test_bad_files(content, message, tmp_path):
     path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
     with pytest.raises(InputError, match=rf"w\.pt.*{message}"):
         load_weights(network(), path)
+
+
+def test_a_checkpoint_that_holds_the_model_twice_needs_a_choice(tmp_path):
+    states, model = [network().state_dict() for _ in range(2)], network()
+    torch.save(prefixed("model.")(states[0]) | prefixed("ema.")(states[1]), tmp_path / "w.pt")
+    with pytest.raises(InputError, match="model, ema; choose one with --weights-prefix"):
+        load_weights(model, tmp_path / "w.pt")
+    load_weights(model, tmp_path / "w.pt", "ema")
+    torch.testing.assert_close(model.state_dict(), states[1])

@@ -295,7 +295,6 @@ def test_wrappers_are_seen_through(wrap, path):
         ("running_mean", np.nan, torch.float32),
         ("running_std", np.inf, torch.float32),
         ("running_std", 0, torch.float32),
-        ("running_std", -1, torch.float32),
         ("weight", np.nan, torch.float32),
         ("running_std", 1e6, torch.float16),
         ("running_std", 1e-9, torch.float16),

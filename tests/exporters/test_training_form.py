@@ -1,4 +1,5 @@
 import copy
+import operator
 
 import numpy as np
 import onnx
@@ -40,7 +41,7 @@ def test_statistics_adapt_as_in_pytorch(exporter, tmp_path):
             statistics = carried(outputs)
             assert_matches(outputs["output"], twin(x))
             for name in names:
-                assert_matches(statistics[name], twin.get_buffer(name))
+                assert_matches(statistics[name], operator.attrgetter(name)(twin))
 
 
 def test_adapted_statistics_freeze(tmp_path):

@@ -1,7 +1,31 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
+from renorm_onnx.nn import functional
+from renorm_onnx.nn.moments import plain_strides
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+
+@pytest.fixture(params=["own", "accelerator's"])
+def branch(request, device, monkeypatch):
+    """Also sends CPU tensors the way that CUDA's go, with backward on another thread."""
+    if request.param == "own":
+        return
+    if device != "cpu":
+        pytest.skip("this device takes that branch by itself")
+    backward, batch_norm = torch.Tensor.backward, torch.batch_norm
+
+    def without_the_cpu_kernels_stride_fault(x, *arguments):
+        y = batch_norm(plain_strides(x), *arguments)
+        if y.requires_grad:
+            y.register_hook(plain_strides)
+        return y
+
+    def on_a_thread(*args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(backward, *args, **kwargs).result()
+
+    monkeypatch.setattr(functional, "is_accelerated", lambda _: True)
+    monkeypatch.setattr(torch.Tensor, "backward", on_a_thread)
+    monkeypatch.setattr(torch, "batch_norm", without_the_cpu_kernels_stride_fault)

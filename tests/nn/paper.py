@@ -16,32 +16,36 @@ class Paper(nn.Module):
         self.weight = nn.Parameter(layer.weight.detach().clone())
         self.bias = nn.Parameter(layer.bias.detach().clone())
         self.register_buffer("running_mean", layer.running_mean.clone())
-        self.register_buffer("running_std", layer.running_std.clone())
+        self.register_buffer("running_var", layer.running_var.clone())
         self.register_buffer("num_batches_tracked", layer.num_batches_tracked.clone())
         self.r_max, self.d_max = layer.limits()
         self.eps, self.momentum, self.size = layer.eps, layer.momentum, layer.microbatch_size
 
     def forward(self, x, mask=None):
         x = x.movedim(1, -1)
-        mu, sigma = self.running_mean, self.running_std
+        mu, sigma = self.running_mean, (self.running_var + self.eps).sqrt()
         if not self.training:
             return (self.weight * (x - mu) / sigma + self.bias).movedim(-1, 1)
         mask = torch.ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
-        outputs, mu_step, sigma_step = [], 0, 0
+        outputs, mu_step, sigma_step, total = [], 0, 0, 0
         size = self.size or len(x)
         for group, keep in zip(x.split(size), mask.split(size), strict=True):
             values = group[keep]
+            if len(values) < 2:  # Not in the paper: one value has no statistics of its own.
+                outputs.append(self.weight * (group - mu) / sigma + self.bias)
+                continue
             mu_b = values.mean(0)
             sigma_b = ((values - mu_b).square().mean(0) + self.eps).sqrt()
             r = (sigma_b / sigma).clamp(1 / self.r_max, self.r_max).detach()
             d = ((mu_b - mu) / sigma).clamp(-self.d_max, self.d_max).detach()
             outputs.append(self.weight * ((group - mu_b) / sigma_b * r + d) + self.bias)
-            share = len(values) / int(mask.sum())
-            mu_step = mu_step + share * (mu_b.detach() - mu)
-            sigma_step = sigma_step + share * (sigma_b.detach() - sigma)
-        self.running_mean = mu + self.momentum * mu_step
-        self.running_std = sigma + self.momentum * sigma_step
-        self.num_batches_tracked += 1
+            total += len(values)
+            mu_step = mu_step + len(values) * (mu_b.detach() - mu)
+            sigma_step = sigma_step + len(values) * (sigma_b.detach() - sigma)
+        if total:
+            self.running_mean = mu + self.momentum * mu_step / total
+            self.running_var = (sigma + self.momentum * sigma_step / total) ** 2 - self.eps
+            self.num_batches_tracked += 1
         return torch.cat(outputs).movedim(-1, 1)
 
 
@@ -54,7 +58,7 @@ def random_layer(channels=4, limits=PAPER, kind=BatchRenorm, dtype=torch.float64
 @torch.no_grad()
 def randomize(model):
     for name, tensor in model.state_dict().items():
-        if name.endswith(("_std", "_var", "weight", "scale")) and tensor.dim() == 1:
+        if name.endswith(("_var", "weight", "scale")) and tensor.dim() == 1:
             tensor.uniform_(0.5, 1.5)
         elif name.endswith(("_mean", "bias")):
             tensor.uniform_(-0.5, 0.5)

@@ -49,16 +49,17 @@ def test_mode_parameters_sharing_and_hooks_survive():
     shared.tag = "kept"
     handle = shared.register_forward_hook(lambda *_: calls.append(1))
     model = nn.Sequential(shared, frozen, shared, nn.Sequential(shared))
-    parameters = list(model.parameters())
+    tensors = [*model.parameters(), *model.buffers()]
     assert convert(model) is model
     assert model[0] is model[2] is model[3][0] and isinstance(model[0], BatchRenorm1d)
     assert (model[0].training, model[1].training, model[0].tag) == (True, False, "kept")
-    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert all(
+        a is b for a, b in zip((*model.parameters(), *model.buffers()), tensors, strict=True)
+    )
     model(torch.randn(3, 4))
     handle.remove()
     model(torch.randn(3, 4))
     assert len(calls) == 3
-    assert list(convert(model).modules()) == list(model.modules())
 
 
 def test_device_and_type_survive():
@@ -67,6 +68,7 @@ def test_device_and_type_survive():
     layer = convert(norm)
     assert (layer.weight.dtype, layer.running_std.dtype) == (torch.float16, torch.float32)
     close((layer(x), to_batchnorm(layer)(x)), (norm(x), norm(x)))
+    layer.train()(x)
     layer.running_std.fill_(300)
     with pytest.raises(InputError, match="overflows"):
         to_batchnorm(layer)
@@ -84,19 +86,92 @@ def test_a_sigma_below_epsilon_goes_back_exactly():
     layer, x = random_layer().eval(), torch.randn(5, 4).double()
     layer.running_std[0] = 1e-4
     norm = to_batchnorm(layer)
-    assert norm.running_var.min() >= 0
     assert_exact(norm(x), layer(x))
+    assert_exact(norm(x)[:, 0], (x - norm.running_mean)[:, 0] * 1e4 * norm.weight[0] + norm.bias[0])
 
 
-def test_trained_statistics_skip_the_warm_up():
-    trained = randomize(nn.BatchNorm1d(4))  # Its count is zero, as in many published weights.
-    assert convert(nn.BatchNorm1d(4)).limits() == (1, 0)
-    assert convert(trained).limits() == (3, 5)
-    assert convert(trained, schedule=Schedule.for_steps(100, 2, 3)).limits() == (2, 3)
-    assert convert(trained, skip_warmup=False).limits() == (1, 0)
-    resumed = convert(nn.BatchNorm1d(4))
-    resumed.load_state_dict(convert(trained).state_dict())
-    assert resumed.limits() == (3, 5)
+def called(layer, times):
+    for _ in range(times):
+        layer(torch.randn(6, 4))
+    return layer
+
+
+def test_where_a_converted_layer_starts():
+    def trained():
+        return randomize(nn.BatchNorm1d(4))  # Its count is zero, as in many published weights.
+
+    given = Schedule.for_steps(10_000, 2, 3)
+    assert convert(trained()).step == convert(called(nn.BatchNorm1d(4), 600)).step == 0
+    assert convert(trained(), skip_warmup=True).limits() == (3, 5)
+    assert convert(trained(), schedule=given).limits() == (2, 3)
+    assert convert(called(nn.BatchNorm1d(4), 60), schedule=given).limits() == (2, 3)
+    assert convert(trained(), schedule=given, skip_warmup=False).limits() == (1, 0)
+    for options in ({"schedule": given}, {"skip_warmup": True}):  # One call checks shapes.
+        assert convert(called(nn.BatchNorm1d(4), 1), **options).limits() == (1, 0)
+
+
+def test_options_reach_layers_that_are_ours_already():
+    layer, schedule = called(BatchRenorm1d(4), 7), Schedule.for_steps(100)
+    assert convert(layer, schedule=schedule, momentum=0.5, microbatch_size=2) is layer
+    assert (layer.schedule, layer.momentum, layer.microbatch_size) == (schedule, 0.5, 2)
+    assert layer.limits() == schedule.limits(7)
+
+
+def test_batchnorms_ways_to_freeze_survive():
+    still, untracked = nn.BatchNorm1d(4, momentum=0), nn.BatchNorm1d(4)
+    untracked.track_running_stats = False
+    for layer in called(convert(nn.Sequential(still, untracked)), 2):
+        assert not layer.running_mean.any()
+
+
+@pytest.mark.parametrize(
+    "only", ["head", ["head.0", "head.1"], "h*", lambda name, _: name.startswith("head")]
+)
+def test_a_part_of_the_model(only):
+    head = nn.Sequential(nn.BatchNorm1d(4), nn.BatchNorm1d(4))
+    model = convert(nn.ModuleDict({"body": nn.BatchNorm1d(4), "head": head}), only=only)
+    assert [type(m) for m in (model.body, *model.head)] == [nn.BatchNorm1d, *[BatchRenorm1d] * 2]
+    with pytest.raises(InputError, match="no submodule named 'neck'"):
+        convert(model, only="neck")
+
+
+@pytest.mark.parametrize("model", [nn.Linear(2, 2), BatchRenorm1d(2)])
+def test_converting_nothing_warns(model):
+    with pytest.warns(UserWarning, match="converted nothing"):
+        convert(model)
+
+
+@pytest.mark.parametrize("library", ["torchvision", "transformers"])
+def test_frozen_batchnorm_is_named_or_converted_on_request(library):
+    if library == "torchvision":
+        from torchvision.ops import FrozenBatchNorm2d as Frozen
+    else:
+        from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d as Frozen
+
+    model, x = nn.Sequential(OrderedDict(stem=randomize(Frozen(4)))).eval(), torch.randn(2, 4, 3, 3)
+    expected = model(x)
+    with pytest.warns(UserWarning, match=r"1 FrozenBatchNorm .*\(stem\); include_frozen=True"):
+        convert(model)
+    convert(model, include_frozen=True)
+    assert type(model.stem) is BatchRenorm2d and len(list(model.parameters())) == 2
+    close(model(x), expected)
+    nn.Sequential(OrderedDict(stem=Frozen(4))).load_state_dict(model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantization_aware_training_works_fused_and_is_refused_otherwise():
+    from torch.ao import quantization
+
+    def prepared(fuse):
+        model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+        model = quantization.fuse_modules_qat(model, [["0", "1"]]) if fuse else model
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        return quantization.prepare_qat(model)
+
+    model, x = prepared(fuse=True), torch.randn(2, 3, 8, 8)
+    close(convert(copy.deepcopy(model))(x), model(x))
+    with pytest.raises(InputError, match="quantized"):
+        convert(prepared(fuse=False))
 
 
 def test_options_reach_the_new_layers():
@@ -113,7 +188,7 @@ def test_a_batchnorm_checkpoint_loads(with_count):
     names, model = list(state), nn.Sequential(BatchRenorm1d(4)).eval()
     model.load_state_dict(state)
     close(model(x), source(x))
-    assert model[0].limits() == (3, 5) and list(state) == names
+    assert model[0].step == 0 and list(state) == names
 
 
 class CallsSuper(nn.BatchNorm1d):
@@ -140,13 +215,13 @@ class CallsFunctional(nn.BatchNorm1d):
 def test_a_subclass_keeps_its_forward(kind):
     norm, x = randomize(kind(4)).double().eval(), torch.randn(5, 4, 4).double()
     layer = pickle.loads(pickle.dumps(convert(norm)))
-    assert type(layer) is BatchRenorm1d
+    assert isinstance(layer, BatchRenorm1d) and isinstance(layer, kind)
     assert_exact(layer(x), norm(x))
     back = to_batchnorm(copy.deepcopy(layer))
     assert type(back) is kind
     assert_exact(back(x), norm(x))
 
-    paper = Paper(layer)
+    paper = Paper(convert(layer, schedule=Schedule.constant(), momentum=0.3))
     if kind is CallsSuper:
         expected = 2 * paper(x.transpose(1, 2)).transpose(1, 2).tanh()
     else:
@@ -158,11 +233,6 @@ def test_a_subclass_keeps_its_forward(kind):
 class OwnArithmetic(nn.BatchNorm1d):
     def forward(self, x):
         return (x - self.running_mean) / (self.running_var + self.eps).sqrt()
-
-
-class ReadsVariance(nn.BatchNorm1d):
-    def forward(self, x):
-        return super().forward(x) * self.running_var
 
 
 class NeverTrains(nn.BatchNorm1d):
@@ -184,7 +254,6 @@ class Conditional(nn.BatchNorm1d):
     "odd",
     [
         OwnArithmetic(4),
-        ReadsVariance(4),
         NeverTrains(4),
         StaysInEval(4),
         Conditional(4),
@@ -209,6 +278,7 @@ def test_timms_norm_and_activation():
     for source in (norm, convert_sync_batchnorm(copy.deepcopy(norm)).eval()):
         layer = convert(copy.deepcopy(source))
         assert_exact((layer(x), to_batchnorm(layer)(x)), (norm(x), norm(x)))
+        convert(layer, schedule=Schedule.constant(), momentum=0.3)
         expected = outcome(Paper(layer), lambda m, x: functional.hardswish(m(x)), x)
         compiled = torch.compile(call, fullgraph=True, backend="eager")
         assert_exact(outcome(layer.train(), compiled, x), expected)

@@ -25,7 +25,8 @@ def test_torchrl(shape):
     source, x = trained(Theirs(4, eps=0.01, max_r=2, max_d=4), shape), torch.randn(shape)
     layer = convert(source)
     close((layer(x), to_batchnorm(layer)(x)), (source(x), source(x)))
-    assert layer.limits() == (2, 4)
+    assert layer.step == 3 and layer.limits() == (1, 0)  # Its warm-up goes on.
+    assert convert(source, skip_warmup=True).limits() == (2, 4)
     assert convert(Theirs(4, warmup_steps=7)).schedule == Schedule(3, 5, 7, 7, 7)
 
 
@@ -36,10 +37,12 @@ def test_sb3_contrib(affine):
     source, x = trained(Theirs(4, affine=affine), (6, 4)), torch.randn(6, 4)
     layer = convert(source)
     close(layer(x), source(x))
-    assert layer.state_dict().keys() == BatchRenorm1d(4, affine=affine).state_dict().keys()
-    loaded = convert(Theirs(4, affine=affine)).eval()
-    loaded.load_state_dict(source.state_dict())
-    close(loaded(x), source(x))
+    assert list(map(id, layer.parameters())) == list(map(id, source.parameters()))
+    assert list(layer.state_dict()) == list(source.state_dict())
+    theirs = Theirs(4, affine=affine)
+    for fresh in (copy.deepcopy(theirs), convert(theirs), BatchRenorm1d(4, 1e-3, affine=affine)):
+        fresh.load_state_dict(layer.state_dict())
+        close(fresh.eval()(x), source(x))
 
 
 class LikeAvalanche(nn.Module):
@@ -96,21 +99,21 @@ def test_a_converted_crossq_agent_goes_on_training(agent):
         assert not torch.equal(layer.weight, old.weight) and not layer.training
 
 
-class Deterministic(nn.Module):
-    def __init__(self, actor):
-        super().__init__()
-        self.actor = actor
-
-    def forward(self, observation):
-        return self.actor.mu(self.actor.latent_pi(observation)).tanh()
-
-
-def test_a_crossq_actor_folds_to_no_norms(agent, tmp_path):
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+def test_a_crossq_agent_is_saved_loaded_exported_and_folded(agent, exporter, tmp_path):
     observations, path = torch.randn(5, 3), tmp_path / "actor.onnx"
-    expected = agent.actor.eval()(observations, deterministic=True).detach()
-    model = Deterministic(convert(agent.actor))
-    renorm_onnx.export(model, (observations,), path, exporter="torchscript", fold=True)
-    assert {node.op_type for node in onnx.load(path).graph.node} == {"Gemm", "Relu", "Tanh"}
+    convert(agent.policy)
+    agent.learn(5).save(tmp_path / "agent")
+    expected, _ = agent.predict(observations.numpy(), deterministic=True)
+    actor = convert(type(agent).load(tmp_path / "agent", device="cpu").policy).actor
+    options = {"kwargs": {"deterministic": True}, "exporter": exporter, "fold": True}
+    torch.distributions.Distribution.set_default_validate_args(True)  # torchrl turns them off.
+    result = renorm_onnx.export(actor, (observations,), path, **options)
+    assert result.verification and len(result.report.folded) == 3
+    operators = {node.op_type for node in onnx.load(path).graph.node}
+    assert operators.isdisjoint({"BatchRenorm", "BatchNormalization"})
     session = renorm_onnx.load_session(path)
     (actions,) = session.run(None, {session.get_inputs()[0].name: observations.numpy()})
-    close(torch.from_numpy(actions), expected)
+    close(2 * actions, expected)  # Pendulum's torque runs from -2 to 2.
+    with pytest.raises(ValueError, match="scale"):  # The argument checks are back on.
+        torch.distributions.Normal(0.0, -1.0)

@@ -19,6 +19,8 @@ from renorm_onnx.nn import (
 )
 from tests.nn.paper import FREE, PAPER, TIGHT, Paper, assert_exact, call, outcome, random_layer
 
+pytestmark = pytest.mark.usefixtures("device", "branch")
+
 SHAPES = [
     (BatchRenorm1d, (6, 4)),
     (BatchRenorm1d, (1, 4)),
@@ -165,7 +167,7 @@ def test_half_inputs_get_float32_statistics(dtype, how):
     mask = torch.rand(8, 24, 24) < 0.7 if how == "masked" else None
     paper = Paper(layer).double()
     x = (300 * torch.randn(8, 4, 24, 24) + 100).to(dtype)  # Its variance overflows float16.
-    with torch.autocast("cpu", dtype, enabled=how == "autocast"):
+    with torch.autocast(x.device.type, dtype, enabled=how == "autocast"):
         y, grad, _, _ = outcome(layer, lambda m, x: m(x, mask), x)
     expected, expected_grad, _, _ = outcome(paper, lambda m, x: m(x, mask), x.double())
     assert (y.dtype, layer.running_std.dtype) == (dtype, torch.float32)
@@ -174,7 +176,7 @@ def test_half_inputs_get_float32_statistics(dtype, how):
         (y, expected, rounding),
         (grad, expected_grad, rounding),
         (layer.running_mean, paper.running_mean, 1e-5),
-        (layer.running_std, paper.running_std, 1e-5),
+        (layer.running_var, paper.running_var, 1e-5),
         (layer.eval()(x), paper.eval()(x.double()), rounding),
     ]:
         assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
@@ -215,7 +217,7 @@ def test_constant_features_and_empty_batches_stay_finite(shape, size):
     y, grad, gradients, state = outcome(layer, call, torch.full(shape, 7.0).double())
     assert y.shape == grad.shape == shape
     assert all(t.isfinite().all() for t in (y, grad, *gradients.values(), *state.values()))
-    assert state["num_batches_tracked"] == (y.numel() > 0)
+    assert state["num_batches_tracked"] == (y.numel() > 4)
 
 
 @pytest.mark.parametrize("size", [None, 2])
@@ -301,14 +303,85 @@ def test_the_clipping_summary_counts_each_channel_and_step():
     assert str(summary).splitlines()[1].split() == ["0", "2.00", "3.00", "50.0%", "25.0%", "8"]
 
 
-def test_it_looks_like_batchnorm_but_cannot_be_taken_for_one():
+def test_it_is_a_batchnorm():
     layer = BatchRenorm2d(3, 1e-3, 0.1, True, True, "meta", torch.float64)
-    names = ["weight", "bias", "running_mean", "running_std", "num_batches_tracked"]
-    assert list(layer.state_dict()) == names
+    assert list(layer.state_dict()) == list(nn.BatchNorm2d(3).state_dict())
     assert all(tensor.is_meta for tensor in layer.state_dict().values())
     assert repr(layer).startswith("BatchRenorm2d(3, eps=0.001, momentum=0.1, affine=True")
-    assert not isinstance(layer, nn.modules.batchnorm._NormBase)
-    assert not hasattr(layer, "running_var")
+    for rank, ours in enumerate((BatchRenorm1d, BatchRenorm2d, BatchRenorm3d), 1):
+        assert issubclass(ours, getattr(nn, f"BatchNorm{rank}d"))
+
+
+def test_eval_mode_is_batchnorms_to_the_bit():
+    layer, norm = random_layer(dtype=torch.float32).eval(), nn.BatchNorm1d(4).eval()
+    norm.load_state_dict(layer.state_dict())
+    x = torch.randn(5, 4, 3)
+    assert torch.equal(layer(x), norm(x))
+
+
+def test_a_rollout_without_eval_uses_the_running_statistics_and_leaves_them():
+    layer, x = random_layer(limits=TIGHT), 5 * batch(1, 4)
+    expected = outcome(copy.deepcopy(layer).eval(), call, x)
+    assert_exact(outcome(layer, call, x), expected)
+
+
+@pytest.mark.parametrize("how", ["momentum", "track_running_stats"])
+def test_batchnorms_ways_to_hold_the_statistics(how):
+    layer, x = random_layer(limits=TIGHT), batch(6, 4)
+    paper, before = Paper(layer), [layer.running_mean.clone(), layer.running_var.clone()]
+    setattr(layer, how, 0 if how == "momentum" else False)
+    assert_exact(layer(x), paper(x))
+    assert all(map(torch.equal, before, (layer.running_mean, layer.running_var)))
+
+
+def test_without_statistics_it_normalizes_by_the_batch_as_batchnorm_does():
+    layer, x = torch.func.replace_all_batch_norm_modules_(BatchRenorm1d(4).double()), batch(6, 4)
+    expected = nn.BatchNorm1d(4).double()(x)
+    assert_exact((layer(x), layer.eval()(x)), (expected, expected))
+
+
+WRITES = {
+    "assignment": lambda layer, new: setattr(layer, "running_std", new),
+    "copy": lambda layer, new: layer.running_std.copy_(new),
+    "data": lambda layer, new: layer.running_std.data.copy_(new),
+    "data assignment": lambda layer, new: setattr(layer.running_std, "data", new),
+    "items": lambda layer, new: [layer.running_std.__setitem__(i, v) for i, v in enumerate(new)],
+    "view": lambda layer, new: (
+        layer.running_std.detach().view(2, 2)[:].zero_().add_(new.view(2, 2))
+    ),
+    "out": lambda layer, new: torch.abs(new, out=layer.running_std),
+}
+
+
+@pytest.mark.parametrize("how", WRITES)
+def test_a_write_to_running_std_takes_effect(how):
+    layer, new = BatchRenorm1d(4).double(), torch.tensor([2, 0.5, 1e-3, 7], dtype=torch.float64)
+    WRITES[how](layer, new)
+    assert_exact(layer.eval()(new[None]), torch.ones_like(new[None]))
+
+
+def test_reading_running_std_changes_nothing_and_gives_plain_tensors():
+    layer = random_layer()
+    before, sigma = layer.running_var.clone(), layer.running_std
+    for derived in (
+        sigma.clone(),
+        sigma * 1,
+        copy.deepcopy(sigma),
+        pickle.loads(pickle.dumps(sigma)),
+    ):
+        assert_exact(derived, (before + layer.eps).sqrt())
+        assert type(derived.zero_()) is torch.Tensor
+    assert torch.equal(layer.running_var, before)
+    with pytest.raises(ValueError, match="read-only"):
+        layer.cpu().running_std.numpy()[0] = 3
+
+
+def test_statistics_cast_behind_the_layers_back_are_widened_again():
+    layer, x = BatchRenorm2d(4, schedule=Schedule()), torch.full((4, 4, 3, 3), 1.1).bfloat16()
+    for tensor in (*layer.parameters(), layer.running_mean.fill_(1), layer.running_var):
+        tensor.data = tensor.data.bfloat16()
+    assert layer.eval()(x).isfinite().all() and layer.train()(x).isfinite().all()
+    assert layer.running_mean[0].item() == pytest.approx(1.001, abs=1e-4)
 
 
 @pytest.mark.parametrize("size", [None, 3])
@@ -332,6 +405,7 @@ def test_a_step_reads_no_value_back_from_an_accelerator(size):
         ),
         (lambda: BatchRenorm1d(4, track_running_stats=False), "track_running_stats"),
         (lambda: BatchRenorm1d(4, microbatch_size=0), "microbatch_size"),
+        (lambda: BatchRenorm1d(4).running_std.neg_(), "cannot be negative"),
         (lambda: BatchRenorm1d(4, momentum=2), "momentum"),
         (lambda: BatchRenorm1d(4, schedule=1000), "Schedule"),
         (lambda: freeze_statistics(nn.BatchNorm1d(4)), "convert it first"),

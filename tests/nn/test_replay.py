@@ -16,7 +16,10 @@ from renorm_onnx import InputError
 from renorm_onnx.nn import replay, track_clipping
 from tests.nn.paper import PAPER, TIGHT, Paper, assert_exact, call, outcome, random_layer
 
-pytestmark = pytest.mark.filterwarnings("ignore:None of the inputs")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:None of the inputs"),
+    pytest.mark.usefixtures("device", "branch"),
+]
 
 
 class HomeMade(torch.autograd.Function):

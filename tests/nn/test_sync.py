@@ -13,7 +13,7 @@ from torch import distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from renorm_onnx.nn import SyncBatchRenorm, recalibrate
+from renorm_onnx.nn import BatchRenorm1d, Schedule, SyncBatchRenorm, recalibrate
 from tests.nn.paper import TIGHT, Paper, assert_exact, random_layer
 
 # The first process gets this many of 8 examples, and the second gets the rest.
@@ -75,6 +75,30 @@ def train(case, model, rows, loss_scale):
     return y.detach(), x.grad / loss_scale, gradients, list(model.buffers())
 
 
+def averaged_by_timm(rank):
+    from timm.utils import distribute_bn
+
+    layer = BatchRenorm1d(1)
+    layer.running_var.fill_(2 + 4 * rank)
+    distribute_bn(layer, 2, reduce=True)
+    return layer.running_var.item()
+
+
+def sharded_in_bfloat16():
+    """The running mean after 20 steps that would each round to nothing in bfloat16."""
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+
+    layer, half = BatchRenorm1d(1, schedule=Schedule()), torch.bfloat16
+    layer.running_mean.fill_(1)
+    precision = MixedPrecision(param_dtype=half, buffer_dtype=half)
+    model = FullyShardedDataParallel(
+        layer, mixed_precision=precision, device_id=torch.device("cpu")
+    )
+    for _ in range(20):
+        model(torch.tensor([[1.0], [1.25]])).sum().backward()
+    return layer.running_mean.item()
+
+
 def work(rank, folder):
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group(
@@ -95,6 +119,8 @@ def work(rank, folder):
         layer.eval()(x)
         results["collectives"].append(collective.call_count)
     results["recalibrated"] = recalibrate(layer, [x]).running_mean
+    results["averaged"] = averaged_by_timm(rank)
+    results["sharded"] = sharded_in_bfloat16()
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -135,6 +161,14 @@ def test_one_collective_each_way(ranks):
 def test_recalibration_joins_the_processes(ranks):
     for rank in ranks:
         assert_exact(rank["recalibrated"], data(0)[0].mean((0, 2)))
+
+
+def test_timms_distribute_bn(ranks):
+    assert [rank["averaged"] for rank in ranks] == [4, 4]
+
+
+def test_fsdps_mixed_precision(ranks):
+    assert ranks[0]["sharded"] == pytest.approx(1.125 - 0.125 * 0.99**20)
 
 
 if __name__ == "__main__":

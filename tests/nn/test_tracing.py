@@ -2,7 +2,9 @@ import copy
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -14,12 +16,12 @@ BACKENDS = ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(device):
     torch.compiler.reset()
 
 
 def network(**options):
-    layer = random_layer(schedule=Schedule(3, 5, 1, 4, 3), **options)
+    layer = random_layer(**{"schedule": Schedule(3, 5, 1, 4, 3)} | options)
     return nn.Sequential(layer, nn.Tanh(), layer, nn.Tanh())
 
 
@@ -33,7 +35,10 @@ def assert_trains_alike(model, run, eager_run=call):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("options", [{}, {"microbatch_size": 4, "momentum": None}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"microbatch_size": 4, "momentum": None}, {"schedule": None, "momentum": "auto"}],
+)
 def test_one_graph_serves_the_whole_schedule(backend, options):
     counter, mask = CompileCounterWithBackend(backend), torch.arange(18).view(6, 3) % 4 > 0
 
@@ -64,6 +69,27 @@ def test_compile_with_checkpointing(backend, reentrant, outermost):
     else:
         run = in_two_regions(checkpointed(compiled(call)))
     assert_trains_alike(nn.Sequential(nn.Sequential(random_layer(), nn.Tanh()), network()), run)
+
+
+def test_one_compiled_module_serves_calls_inside_and_outside_a_checkpoint():
+    compiled = torch.compile(call, fullgraph=True, backend=BACKENDS[0])
+
+    def run(model, x):
+        return compiled(model, checkpoint(compiled, model, compiled(model, x), use_reentrant=False))
+
+    assert_trains_alike(network(), run, lambda model, x: model(model(model(x))))
+
+
+def test_the_compiler_sees_all_the_arithmetic():
+    operators = set()
+
+    def record(graph, _inputs):
+        operators.update(str(node.target) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    torch.compile(network(), backend=aot_autograd(fw_compiler=record))(torch.randn(6, 4).double())
+    assert any("clamp" in name for name in operators)
+    assert not any("renorm" in name for name in operators)
 
 
 def test_a_compiled_model_skips_overflows_and_counts_clipping():
@@ -104,8 +130,8 @@ def test_plain_onnx_export_gives_a_file_that_runs(dynamo, dtype, tmp_path):
     model = nn.Sequential(nn.Conv1d(4, 4, 1), random_layer()).to(dtype).eval()
     x = torch.randn(2, 4, 3).to(dtype)
     torch.onnx.export(model, (x,), tmp_path / "plain.onnx", input_names=["x"], dynamo=dynamo)
-    (y,) = onnxruntime.InferenceSession(tmp_path / "plain.onnx").run(None, {"x": x.numpy()})
-    expected = model(x)
+    (y,) = onnxruntime.InferenceSession(tmp_path / "plain.onnx").run(None, {"x": x.cpu().numpy()})
+    expected = model(x).cpu()
     error = (torch.from_numpy(y) - expected).abs().max()
     assert error <= 8 * torch.finfo(dtype).eps * expected.abs().max()
 
