@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from renorm_onnx.checking import Verification
+    from renorm_onnx.passes.report import Report
 
 __all__ = [
     "InputError",
@@ -33,11 +34,12 @@ class RunError(InputError):
 
 
 class MismatchError(RenormError):
-    """A result failed verification, so nothing was written."""
+    """A result failed verification, so nothing was written. `report` is the fold's, if one ran."""
 
-    def __init__(self, verification: Verification) -> None:
+    def __init__(self, verification: Verification, report: Report | None = None) -> None:
         super().__init__(verification)
         self.verification = verification
+        self.report = report
 
 
 class MissingExtraError(RenormError, ImportError):

@@ -127,13 +127,13 @@ def _verify(result: FoldResult, original: Model, candidate: Model, **options: An
     from renorm_onnx import checking  # Brings in onnxruntime, which folding does not need.
 
     try:
-        result.verification = checking.verify(original, candidate, **options)
+        result.verification = checking.verify_fold(original, candidate, **options)
     except checking.UnverifiableError as error:
         result.unverified = str(error)
         logger.warning("the folded model is unverified: %s", error)
         return
     if not result.verification:
-        raise MismatchError(result.verification)
+        raise MismatchError(result.verification, result.report)
 
 
 def _read_statistics(statistics: Mapping[str, Any] | FilePath) -> tuple[Mapping[str, Any], str]:
