@@ -18,6 +18,7 @@ __all__ = [
     "RunError",
     "extra",
     "one_line",
+    "runtime_import",
 ]
 
 
@@ -55,6 +56,18 @@ def extra(name: str) -> Iterator[None]:
         raise MissingExtraError(
             f"this feature needs the '{name}' extra ({error}). "
             f'In a clone of renorm-onnx, run: pip install ".[{name}]"'
+        ) from error
+
+
+@contextmanager
+def runtime_import() -> Iterator[None]:
+    """Wrap `import onnxruntime`. Its builds overwrite each other, so the base install has none."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"this feature needs ONNX Runtime ({error}). In a clone of renorm-onnx, run: "
+            'pip install ".[cpu]", or for onnxruntime-gpu: pip install ".[gpu]"'
         ) from error
 
 

@@ -14,13 +14,13 @@ import onnx.inliner
 import onnx.version_converter
 from onnx import helper, numpy_helper
 
+from renorm_onnx.domain import DOMAIN, TRAINING
 from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.exporters.example import Example
 from renorm_onnx.exporters.layers import STATISTICS, Layer
 from renorm_onnx.exporters.tracers import BATCH, MARKERS
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes, opset_of
-from renorm_onnx.op.definition import DOMAIN, TRAINING
 from renorm_onnx.op.function import allow_functions, attach_functions
 from renorm_onnx.runtime.inputs import as_array
 

@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from renorm_onnx import torch_internals
+from renorm_onnx.domain import DOMAIN, INFERENCE
 from renorm_onnx.errors import InputError, extra, one_line
 from renorm_onnx.exporters.example import Example
 from renorm_onnx.exporters.layers import Layer, replacing_normalize
-from renorm_onnx.op.definition import DOMAIN, INFERENCE
 
 __all__ = ["BATCH", "EXPORTERS", "MARKERS", "trace"]
 

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import onnx
 import onnx.inliner
 
+from renorm_onnx.domain import DOMAIN
 from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.walk import STANDARD_DOMAINS, all_nodes, nested_nodes, opset_of
-from renorm_onnx.op.definition import DOMAIN
 
 __all__ = ["Functions"]
 

@@ -12,11 +12,11 @@ from contextlib import suppress
 import onnx
 from onnx import TensorProto, helper
 
+from renorm_onnx.domain import DOMAIN, INFERENCE
 from renorm_onnx.graph.elements import Node, Scope, Value
 from renorm_onnx.graph.model import copy_of
 from renorm_onnx.graph.view import View
 from renorm_onnx.graph.walk import subgraphs
-from renorm_onnx.op.definition import DOMAIN, INFERENCE
 
 __all__ = ["Dim", "Inference", "Shape", "shape_in"]
 

@@ -13,12 +13,12 @@ import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
+from renorm_onnx.domain import DOMAIN, VERSION, node_fault
 from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.external import DataFolder
 from renorm_onnx.graph.model import INLINE_ELEMENTS, Model
 from renorm_onnx.graph.storage import Embedded, Storage
 from renorm_onnx.graph.walk import TOO_DEEP, all_nodes, all_tensors
-from renorm_onnx.op.definition import DOMAIN, VERSION, node_fault
 
 __all__ = ["Source", "load", "read_proto"]
 

@@ -1,1 +1,1 @@
-"""The ai.renorm operators: definition, NumPy reference and function bodies."""
+"""What runs the ai.renorm operators: function bodies, a NumPy reference and a graph builder."""

@@ -18,7 +18,7 @@ def batch_renorm(graph: Any, x: Any, scale: Any, bias: Any, mean: Any, sigma: An
     import onnx_graphsurgeon as gs
     from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
 
-    from renorm_onnx.op.definition import DOMAIN, INFERENCE, VERSION
+    from renorm_onnx.domain import DOMAIN, INFERENCE, VERSION
     from renorm_onnx.op.function import make_function
 
     parameters = [

@@ -11,8 +11,7 @@ from collections.abc import Container
 import onnx
 import onnx.parser
 
-from renorm_onnx.graph.walk import all_nodes, opset_of
-from renorm_onnx.op.definition import (
+from renorm_onnx.domain import (
     ATTRIBUTES,
     DOMAIN,
     INFERENCE,
@@ -21,6 +20,7 @@ from renorm_onnx.op.definition import (
     TRAINING,
     VERSION,
 )
+from renorm_onnx.graph.walk import all_nodes, opset_of
 
 __all__ = [
     "allow_functions",

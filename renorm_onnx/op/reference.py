@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx.reference.op_run import OpRun
 
-from renorm_onnx.op.definition import DOMAIN, INPUTS
+from renorm_onnx.domain import DOMAIN, INPUTS
 
 __all__ = ["OP_RUNS", "BatchRenorm", "BatchRenormTraining", "batch_renorm", "batch_renorm_training"]
 

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from renorm_onnx.domain import DOMAIN, INFERENCE, TRAINING
 from renorm_onnx.errors import InputError
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.storage import numpy_type
 from renorm_onnx.graph.walk import all_nodes
-from renorm_onnx.op.definition import DOMAIN, INFERENCE, TRAINING
 from renorm_onnx.op.function import attach_functions
 
 __all__ = ["freeze"]

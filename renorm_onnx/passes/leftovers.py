@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from renorm_onnx.domain import INFERENCE, INPUTS
 from renorm_onnx.graph.elements import Value
 from renorm_onnx.graph.storage import Array, InMemory
 from renorm_onnx.graph.view import View
-from renorm_onnx.op.definition import INFERENCE, INPUTS
 from renorm_onnx.op.function import make_function
 from renorm_onnx.passes.commit import detach
 from renorm_onnx.passes.context import Context

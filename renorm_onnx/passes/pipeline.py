@@ -9,13 +9,13 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 
+from renorm_onnx.domain import DOMAIN
 from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.functions import Functions
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.view import View
 from renorm_onnx.graph.walk import all_nodes
 from renorm_onnx.graph.write_back import write_back
-from renorm_onnx.op.definition import DOMAIN
 from renorm_onnx.op.function import attach_functions, ensure_standard_opset, remove_functions
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.engine import Engine

@@ -6,10 +6,10 @@ from collections.abc import Container
 
 import numpy as np
 
+from renorm_onnx.domain import DOMAIN, INFERENCE, INPUTS, TRAINING
 from renorm_onnx.errors import InputError
 from renorm_onnx.graph.elements import Node
 from renorm_onnx.graph.storage import Array
-from renorm_onnx.op.definition import DOMAIN, INFERENCE, INPUTS, TRAINING
 from renorm_onnx.passes.affine import Affine, Blocked
 from renorm_onnx.passes.chains import ARITHMETIC, find_chain
 from renorm_onnx.passes.context import Context

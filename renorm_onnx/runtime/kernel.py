@@ -22,11 +22,7 @@ import onnxruntime as ort
 from onnx import TensorProto
 from onnx.helper import make_node
 
-from renorm_onnx.errors import InputError, extra
-from renorm_onnx.graph.model import Model, copy_of
-from renorm_onnx.graph.walk import all_graphs, all_nodes
-from renorm_onnx.op import reference
-from renorm_onnx.op.definition import (
+from renorm_onnx.domain import (
     ATTRIBUTES,
     DOMAIN,
     INFERENCE,
@@ -35,6 +31,10 @@ from renorm_onnx.op.definition import (
     TRAINING,
     node_fault,
 )
+from renorm_onnx.errors import InputError, extra
+from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.walk import all_graphs, all_nodes
+from renorm_onnx.op import reference
 from renorm_onnx.op.function import attach_functions, remove_functions
 
 __all__ = ["KernelSession", "library_path", "prepare", "without_functions"]

@@ -10,7 +10,7 @@ import torch
 
 import models
 from renorm_onnx import InputError, export, to_mlir
-from renorm_onnx.op.definition import INFERENCE, TRAINING
+from renorm_onnx.domain import INFERENCE, TRAINING
 from renorm_onnx.runtime.runner import open_runner
 from tests.exporters.networks import assert_matches, trained
 from tests.op import graphs

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from renorm_onnx.op.definition import DOMAIN, INFERENCE, INPUTS, OUTPUTS
+from renorm_onnx.domain import DOMAIN, INFERENCE, INPUTS, OUTPUTS
 
 SETTINGS = {"r_max": 1.5, "d_max": 0.75, "momentum": 0.125, "epsilon": 2.0**-12}
 

@@ -7,7 +7,7 @@ import pytest
 from onnx.helper import make_tensor_type_proto
 from onnx.reference import ReferenceEvaluator
 
-from renorm_onnx.op.definition import INFERENCE, TRAINING
+from renorm_onnx.domain import INFERENCE, TRAINING
 from renorm_onnx.op.function import attach_functions
 from renorm_onnx.runtime.runner import open_runner
 from tests.op.graphs import (

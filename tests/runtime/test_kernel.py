@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from renorm_onnx import InputError, RunError, load_session
+from renorm_onnx.domain import INFERENCE, INPUTS, TRAINING
 from renorm_onnx.op import reference
-from renorm_onnx.op.definition import INFERENCE, INPUTS, TRAINING
 from renorm_onnx.runtime.runner import open_runner
 from tests.op.graphs import (
     SETTINGS,

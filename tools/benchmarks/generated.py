@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from renorm_onnx.op.definition import DOMAIN, INFERENCE, VERSION
+from renorm_onnx.domain import DOMAIN, INFERENCE, VERSION
 from renorm_onnx.op.function import attach_functions
 
 

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from onnxruntime_extensions import PyCustomOpDef, get_library_path, onnx_op
 
 from renorm_onnx import load_session
-from renorm_onnx.op.definition import INPUTS
+from renorm_onnx.domain import INPUTS
 from renorm_onnx.op.reference import batch_renorm
 from tools.benchmarks.harness import Table, medians
 

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import renorm_onnx
-from renorm_onnx.op.definition import DOMAIN
+from renorm_onnx.domain import DOMAIN
 
 NETWORKS = {
     "ResNet-18": "resnet18.a1_in1k",
