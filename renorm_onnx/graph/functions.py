@@ -1,130 +1,229 @@
-"""Inlining model-local functions, whose calls may each need different weights after a fold."""
+"""Inlining model-local functions, and putting back the calls that an edit left alone.
+
+onnx's own inliner drops the defaults of attributes, and the opsets that only a function imports.
+"""
 
 from __future__ import annotations
 
+import copy
 import graphlib
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import onnx
-import onnx.inliner
+from onnx import NodeProto
 
-from renorm_onnx.domain import DOMAIN
-from renorm_onnx.errors import InputError, one_line
+from renorm_onnx.errors import InputError
 from renorm_onnx.graph.model import Model, copy_of
-from renorm_onnx.graph.walk import STANDARD_DOMAINS, all_nodes, nested_nodes, opset_of
+from renorm_onnx.graph.names import Names
+from renorm_onnx.graph.walk import STANDARD_DOMAINS, all_graphs, nested_nodes, subgraphs
 
-__all__ = ["Functions"]
+__all__ = ["Inlined", "function_key", "inline"]
 
 MAX_INLINED_NODES = 2_000_000
 MAX_CALL_DEPTH = 100
-_ORIGIN = "renorm_onnx.function"
 
 _Key = tuple[str, str, str]
 
 
-def _key(function: onnx.FunctionProto) -> _Key:
-    return function.domain, function.name, function.overload
+def function_key(item: onnx.FunctionProto | NodeProto) -> _Key:
+    """What identifies a function, or the function that a node calls."""
+    return item.domain, item.op_type if isinstance(item, NodeProto) else item.name, item.overload
 
 
-def _called(node: onnx.NodeProto) -> _Key:
-    return node.domain, node.op_type, node.overload
+def inline(model: Model) -> Model:
+    """`model` with each call replaced by its function's body."""
+    return Inlined(model).model
 
 
-class Functions:
-    """A model's functions other than ours. `inlinable` lists callees before their callers."""
+class Inlined:
+    """`model` is the source with its calls inlined, or the source itself if it has none.
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._bodies = {_key(f): f for f in model.proto.functions if f.domain != DOMAIN}
-        self._calls = {key: self._calls_in(f.node) for key, f in self._bodies.items()}
-        try:
-            self._order = list(graphlib.TopologicalSorter(self._calls).static_order())
-        except graphlib.CycleError as error:
-            name = error.args[1][0][1]
-            raise InputError(f"{model.label}: function {name!r} is in a cycle of calls") from error
-        barred = {key for key in self._order if not self._is_inlinable(self._bodies[key])}
-        for key in reversed(self._order):  # What such a function calls has to stay as well.
-            if key in barred:
-                barred.update(self._calls[key])
-        self.inlinable = [key for key in self._order if key not in barred]
-        if self.inlinable:
-            self._check_size()
+    A call stays if it is to the domain `keep`, or if the model's opsets would change its meaning.
+    """
 
-    def inline(self, keys: Iterable[_Key], *, traced: bool = False) -> Model:
-        """Inline these functions and their callers. `traced` nodes remember their function."""
-        chosen = set(keys)
-        for key in self.inlinable:
-            if chosen.intersection(self._calls[key]):
-                chosen.add(key)
-        proto = copy_of(self._model.proto)
-        for node in all_nodes(proto):
-            if _called(node) in chosen:  # onnx's inliner drops the defaults of attributes.
-                given = {attribute.name for attribute in node.attribute}
-                defaults = self._bodies[_called(node)].attribute_proto
-                node.attribute.extend(a for a in defaults if a.name not in given)
-        # The inliner selects by name alone, so the others wait outside.
-        others = [f for f in proto.functions if _key(f) not in chosen]
-        inlined = [f for f in proto.functions if _key(f) in chosen]
-        positions = {key: index for index, key in enumerate(self.inlinable)}
-        for function in inlined:
-            for entry in function.opset_import:
-                if entry.domain in STANDARD_DOMAINS:
-                    entry.version = opset_of(proto) or entry.version
-            for node in nested_nodes(function.node) if traced else ():
-                node.metadata_props.add(key=_ORIGIN, value=str(positions[_key(function)]))
-        del proto.functions[:]
-        proto.functions.extend(inlined)
-        try:
-            result = onnx.inliner.inline_local_functions(proto)
-        except (RuntimeError, onnx.checker.ValidationError) as error:
-            cause = f"its functions are malformed: {one_line(error)}"
-            raise InputError(f"{self._model.label}: {cause}") from error
-        result.functions.extend(others)
-        return self._model.with_proto(result)
+    def __init__(self, source: Model, *, keep: str | None = None) -> None:
+        self.model = self._source = source
+        self._functions = {function_key(f): f for f in source.proto.functions if f.domain != keep}
+        # Each call with the nodes that it became, by the name of the first; inner calls first.
+        self._expansions: dict[str, list[tuple[NodeProto, list[NodeProto]]]] = defaultdict(list)
+        if not self._functions:
+            return
+        self._check_size()
+        self._proto, self._names = copy_of(source.proto), Names.of(source.proto)
+        self._fitting = {key for key, f in self._functions.items() if self._adopt_opsets(f)}
+        self._expand_graph(self._proto.graph)
+        if self._expansions:
+            self.model = source.with_proto(self._proto)
+            self._settle(self._proto, spare=set())
 
-    def origins(self, nodes: Iterable[onnx.NodeProto]) -> set[_Key]:
-        """The functions that traced nodes came from."""
-        tags = (entry for node in nodes for entry in node.metadata_props)
-        return {self.inlinable[int(tag.value)] for tag in tags if tag.key == _ORIGIN}
+    def restore_calls(self, edited: Model) -> Model:
+        """Turn back, in place, each call whose nodes an edit of `model` left as they were.
 
-    def _calls_in(self, nodes: Iterable[onnx.NodeProto]) -> list[_Key]:
-        return [key for key in map(_called, nested_nodes(nodes)) if key in self._bodies]
+        Only the call's inputs and outputs may have changed. Inlined nodes are known by name.
+        """
+        if not self._expansions:
+            return edited
+        reads = _reads(edited.proto.graph.node) + Counter(o.name for o in edited.proto.graph.output)
+        defined = Names.of(edited.proto) | {""}
+        for graph in all_graphs(edited.proto.graph):
+            nodes, kept, at = graph.node[:], [], 0
+            while at < len(nodes):
+                node, length = nodes[at], 1
+                for call, body in reversed(self._expansions.get(node.name, ())):
+                    same = _same_call(call, body, nodes[at : at + len(body)], reads)
+                    if same and defined.issuperset(same.input):  # It may ignore an input.
+                        node, length = same, len(body)
+                        break
+                kept.append(node)
+                at += length
+            _replace(graph.node, kept)
+        never_called = self._functions.keys() - self._reached(self._source.proto.graph.node)
+        self._settle(edited.proto, spare=never_called)
+        return edited
 
-    def _is_inlinable(self, function: onnx.FunctionProto) -> bool:
-        own, outer = opset_of(function), opset_of(self._model.proto)
-        defaults = {attribute.name for attribute in function.attribute_proto}
-        for node in nested_nodes(function.node):
-            if own != outer and outer and node.domain in STANDARD_DOMAINS:
-                since = _since(node.op_type, own)
-                if since is None or since != _since(node.op_type, outer):
-                    return False
-            if callee := self._bodies.get(_called(node)):
-                # A forwarded attribute that may be absent would lose the callee's default.
-                forwarded = {
-                    a.name for a in node.attribute if a.ref_attr_name not in {"", *defaults}
-                }
-                if any(default.name in forwarded for default in callee.attribute_proto):
-                    return False
-        return True
+    def _calls_in(self, nodes: Iterable[NodeProto]) -> list[_Key]:
+        return [key for key in map(function_key, nested_nodes(nodes)) if key in self._functions]
 
     def _check_size(self) -> None:
+        label, calls = self._source.label, {}
+        for key, function in self._functions.items():
+            calls[key] = self._calls_in(function.node)
         sizes: dict[_Key, int] = {}
         depths: dict[_Key, int] = {}
-        for key in self._order:
-            own = sum(1 for _ in nested_nodes(self._bodies[key].node))
-            sizes[key] = own + sum(sizes[callee] for callee in self._calls[key])
-            depths[key] = 1 + max((depths[callee] for callee in self._calls[key]), default=0)
-        total = sum(sizes[key] for key in self._calls_in(self._model.proto.graph.node))
+        try:
+            for key in graphlib.TopologicalSorter(calls).static_order():
+                own = sum(1 for _ in nested_nodes(self._functions[key].node))
+                sizes[key] = own + sum(sizes[callee] for callee in calls[key])
+                depths[key] = 1 + max((depths[callee] for callee in calls[key]), default=0)
+        except graphlib.CycleError as error:
+            name = error.args[1][0][1]
+            raise InputError(f"{label}: function {name!r} is in a cycle of calls") from error
+        total = sum(sizes[key] for key in self._calls_in(self._source.proto.graph.node))
         if total > MAX_INLINED_NODES or max(depths.values()) > MAX_CALL_DEPTH:
             raise InputError(
-                f"{self._model.label}: its functions expand to more than {MAX_INLINED_NODES:,} "
+                f"{label}: its functions expand to more than {MAX_INLINED_NODES:,} "
                 f"nodes or nest more than {MAX_CALL_DEPTH} deep, which is the limit"
             )
 
+    def _adopt_opsets(self, function: onnx.FunctionProto) -> bool:
+        """Import what only `function` imports. Tell whether its operators keep their meaning."""
+        outer, own = _versions(self._proto), _versions(function)
+        self._proto.opset_import.extend(e for e in function.opset_import if _domain(e) not in outer)
+        return all(
+            _since(node, own) == _since(node, own | outer)
+            for node in nested_nodes(function.node)
+            if function_key(node) not in self._functions
+        )
 
-def _since(op_type: str, opset: int) -> int | None:
-    return (
-        onnx.defs.get_schema(op_type, opset).since_version
-        if onnx.defs.has(op_type, opset)
-        else None
+    def _expand_graph(self, graph: onnx.GraphProto) -> None:
+        _replace(graph.node, [new for node in graph.node[:] for new in self._expand(node)])
+
+    def _expand(self, node: NodeProto) -> list[NodeProto]:
+        if function_key(node) not in self._fitting:
+            for body in subgraphs(node):
+                self._expand_graph(body)
+            return [node]
+        nodes = [new for inner in self._body_for(node) for new in self._expand(inner)]
+        if nodes:
+            self._expansions[nodes[0].name].append((node, nodes))
+        return nodes
+
+    def _body_for(self, call: NodeProto) -> list[NodeProto]:
+        function = self._functions[function_key(call)]
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            cause = f"a call of {function.name!r} has more inputs or outputs than the function"
+            raise InputError(f"{self._source.label}: its functions are malformed: {cause}")
+        prefix = call.name or self._names.fresh(call.op_type)
+
+        def fresh(name: str) -> str:
+            return self._names.fresh(f"{prefix}/{name}")
+
+        names = dict.fromkeys(function.input, "")  # Inputs that the call omits are optional ones.
+        names.update(zip(function.input, call.input, strict=False))
+        results = [pair for pair in zip(function.output, call.output, strict=False) if pair[1]]
+        copies = [(own, given) for own, given in results if names.setdefault(own, given) != given]
+        body = [copy.copy(node) for node in function.node]
+        _rename(body, names, fresh)
+        body += [onnx.helper.make_node("Identity", [names[own]], [to]) for own, to in copies]
+        arguments = {a.name: a for a in (*function.attribute_proto, *call.attribute)}
+        for node in list(nested_nodes(body)):
+            node.name = fresh(node.name or node.op_type)
+            for attribute in [a for a in node.attribute if a.ref_attr_name]:
+                if (argument := arguments.get(attribute.ref_attr_name)) is None:
+                    node.attribute.remove(attribute)
+                else:
+                    name = attribute.name
+                    attribute.CopyFrom(argument)
+                    attribute.name = name
+        return body
+
+    def _reached(self, nodes: Iterable[NodeProto], spare: Iterable[_Key] = ()) -> set[_Key]:
+        reached, waiting = set(), {*self._calls_in(nodes), *spare}
+        while waiting:
+            reached.add(key := waiting.pop())
+            waiting |= set(self._calls_in(self._functions[key].node)) - reached
+        return reached
+
+    def _settle(self, proto: onnx.ModelProto, spare: set[_Key]) -> None:
+        """Give `proto` the functions that it, or a `spare` function, calls."""
+        needed = self._reached(proto.graph.node, spare)
+        others = [f for f in proto.functions if function_key(f) not in self._functions]
+        _replace(proto.functions, [f for k, f in self._functions.items() if k in needed] + others)
+
+
+def _replace(field: Any, items: list[Any]) -> None:
+    del field[:]
+    field.extend(items)
+
+
+def _domain(item: NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain in STANDARD_DOMAINS else item.domain
+
+
+def _versions(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(entry): entry.version for entry in owner.opset_import}
+
+
+def _since(node: NodeProto, versions: dict[str, int]) -> int:
+    """The opset whose definition `node` follows."""
+    schema = node.op_type, versions.get(_domain(node), 0), _domain(node)
+    return onnx.defs.get_schema(*schema).since_version if onnx.defs.has(*schema) else schema[1]
+
+
+def _rename(nodes: Sequence[NodeProto], names: dict[str, str], fresh: Callable[[str], str]) -> None:
+    """Rename by `names`, which gains a `fresh` name for each other tensor that `nodes` make."""
+    names.update({n: fresh(n) for node in nodes for n in node.output if n and n not in names})
+    for node in nodes:
+        for field in (node.input, node.output):
+            field[:] = [names.get(name, name) for name in field]
+        for graph in subgraphs(node):
+            own = [*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer)]
+            inner = names | {value.name: fresh(value.name) for value in own}
+            _rename(graph.node, inner, fresh)
+            for value in (*own, *graph.output, *graph.value_info):
+                value.name = inner.get(value.name, value.name)
+
+
+def _reads(nodes: Sequence[NodeProto]) -> Counter[str]:
+    reads = Counter(name for node in nested_nodes(nodes) for name in node.input)
+    reads.update(o.name for n in nested_nodes(nodes) for g in subgraphs(n) for o in g.output)
+    return reads
+
+
+def _same_call(
+    call: NodeProto, body: list[NodeProto], found: list[NodeProto], reads: Counter[str]
+) -> NodeProto | None:
+    """`call` with the arguments on which it expands to `found`, if there are any."""
+    old, new = (
+        [n for node in nested_nodes(nodes) for n in (*node.input, *node.output)]
+        for nodes in (body, found)
     )
+    ports = {*call.input, *call.output} - {""}
+    names = {before: after for before, after in zip(old, new, strict=False) if before in ports}
+    same, *expected = renamed = [copy.copy(node) for node in (call, *body)]
+    _rename(renamed, names, fresh=str)
+    hidden = {name for node in found for name in node.output} - {*same.output, ""}
+    inside = _reads(found)
+    return same if expected == found and all(reads[n] == inside[n] for n in hidden) else None

@@ -11,7 +11,7 @@ import onnx
 
 from renorm_onnx.domain import DOMAIN
 from renorm_onnx.errors import InputError, one_line
-from renorm_onnx.graph.functions import Functions
+from renorm_onnx.graph.functions import Inlined
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.view import View
 from renorm_onnx.graph.walk import all_nodes
@@ -72,24 +72,13 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _fold_once(model: Model, postpone_checks: bool) -> tuple[Model, Report, bool]:
-    def fold_graphs(source: Model) -> tuple[Model, Report, Context]:
-        context = Context(View(source), postpone_checks)
-        with np.errstate(all="ignore"):  # The guards test for what is not finite.
-            report = Engine(context).run()
-        if not context.view.edited:
-            return model, report, context
-        result = write_back(context.view, context.constants.is_pure)
+    inlined = Inlined(model, keep=DOMAIN)
+    context, result = Context(View(inlined.model), postpone_checks), model
+    with np.errstate(all="ignore"):  # The guards test for what is not finite.
+        report = Engine(context).run()
+    if context.view.edited:
+        result = inlined.restore_calls(write_back(context.view, context.constants.is_pure))
         _settle_our_domain(result.proto)
-        return result, report, context
-
-    functions = Functions(model)
-    # A trial with every function inlined shows which of them the fold has to change.
-    trial = functions.inline(functions.inlinable, traced=True) if functions.inlinable else model
-    result, report, context = fold_graphs(trial)
-    if trial is not model and result is not model:
-        touched = (*context.view.edited, *context.constants.evaluated)
-        needed = functions.origins(node.proto for node in touched)
-        result = fold_graphs(functions.inline(needed) if needed else model)[0]
     return result, report, context.shapes.has_gaps or context.reads_differently
 
 

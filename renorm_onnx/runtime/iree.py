@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnx.version_converter
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
 from renorm_onnx.errors import RunError, extra
+from renorm_onnx.graph.functions import inline
 from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.names import Names
 from renorm_onnx.graph.walk import STANDARD_DOMAINS, all_nodes, opset_of
 from renorm_onnx.runtime.session import as_run_error, with_functions
 from renorm_onnx.runtime.signature import inputs_of
@@ -107,9 +108,7 @@ def _entry_point(graph: onnx.GraphProto) -> str:
 
 def _importable(model: Model) -> onnx.ModelProto:
     """The importer ignores function bodies and needs a type for every value."""
-    proto = copy_of(with_functions(model).proto)
-    if proto.functions:
-        proto = onnx.inliner.inline_local_functions(proto)
+    proto = copy_of(inline(with_functions(model)).proto)
     for node in all_nodes(proto):
         if node.domain not in (*STANDARD_DOMAINS, "com.microsoft"):
             raise ValueError(f"{node.domain}::{node.op_type} has no definition in the model")
@@ -117,11 +116,11 @@ def _importable(model: Model) -> onnx.ModelProto:
         proto = onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
     proto.graph.name = _entry_point(proto.graph)
     proto = onnx.shape_inference.infer_shapes(proto, data_prop=True)
-    _crop_single_windows(proto.graph)
+    _crop_single_windows(proto.graph, Names.of(proto))
     return model.with_proto(onnx.shape_inference.infer_shapes(proto)).to_proto()
 
 
-def _crop_single_windows(graph: onnx.GraphProto) -> None:
+def _crop_single_windows(graph: onnx.GraphProto, taken: Names) -> None:
     """IREE 3.14 fails on a strided Conv that takes one step along an axis and leaves input over.
 
     Cropping the input to that one window changes no result.
@@ -146,9 +145,9 @@ def _crop_single_windows(graph: onnx.GraphProto) -> None:
                 ends[axis], pads[len(x) + axis] = min(reach, x[axis]), max(reach - x[axis], 0)
                 given["strides"].ints[axis] = 1
         if ends != x:
-            cropped = f"{node.output[0]}/window"
+            cropped = taken.fresh(f"{node.output[0]}/window")
             bounds = {"starts": [0] * len(x), "ends": ends, "axes": range(2, 2 + len(x))}
-            names = [f"{cropped}/{key}" for key in bounds]
+            names = [taken.fresh(f"{cropped}/{key}") for key in bounds]
             for name, values in zip(names, bounds.values(), strict=True):
                 graph.initializer.append(from_array(np.array(values, np.int64), name))
             graph.node.insert(index, make_node("Slice", [node.input[0], *names], [cropped]))

@@ -8,7 +8,6 @@ compute returns a tensor of the wrong size, on which a Reshape behind it fails i
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
 import signal
 import threading
@@ -17,8 +16,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
-import onnxruntime as ort
 from onnx import TensorProto
 from onnx.helper import make_node
 
@@ -31,11 +28,16 @@ from renorm_onnx.domain import (
     TRAINING,
     node_fault,
 )
-from renorm_onnx.errors import InputError, extra
+from renorm_onnx.errors import InputError, extra, runtime_import
+from renorm_onnx.graph.functions import inline
 from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.names import Names
 from renorm_onnx.graph.walk import all_graphs, all_nodes
 from renorm_onnx.op import reference
 from renorm_onnx.op.function import attach_functions, remove_functions
+
+with runtime_import():
+    import onnxruntime as ort
 
 __all__ = ["KernelSession", "library_path", "prepare", "without_functions"]
 
@@ -114,8 +116,7 @@ def without_functions(model: Model) -> onnx.ModelProto:
     proto = copy_of(model.proto)
     attach_functions(proto)  # For the standard opset, which a stripped file may lack.
     remove_functions(proto)
-    if proto.functions:
-        proto = onnx.inliner.inline_local_functions(proto)
+    proto = inline(model.with_proto(proto)).proto
     for node in all_nodes(proto):  # Again, now that callers have filled in their arguments.
         if node.domain == DOMAIN and (fault := node_fault(node)):
             raise InputError(f"{model.label}: malformed {node.op_type} node: {fault}")
@@ -130,8 +131,7 @@ def prepare(model: Model) -> Model:
     for graph in all_graphs(onnx.shape_inference.infer_shapes(proto).graph):
         for value in (*graph.input, *graph.value_info, *graph.output):
             types[value.name] = value.type.tensor_type.elem_type
-    taken = {*types, *(name for graph in graphs for node in graph.node for name in node.output)}
-    names = (name for i in itertools.count() if (name := f"kernel_{i}") not in taken)
+    fresh = functools.partial(Names.of(proto).fresh, "kernel")
 
     for graph in graphs:
         for index in reversed(range(len(graph.node))):
@@ -140,7 +140,7 @@ def prepare(model: Model) -> Model:
                 continue
             known = {types.get(name) for name in node.input}
             half = next((dtype for dtype in _HALF_TYPES if dtype in known), None)
-            replacement = list(_guarded(node, half, names))
+            replacement = list(_guarded(node, half, fresh))
             del graph.node[index]
             for new in reversed(replacement):
                 graph.node.insert(index, new)
@@ -148,21 +148,21 @@ def prepare(model: Model) -> Model:
 
 
 def _guarded(
-    node: onnx.NodeProto, half: int | None, names: Iterator[str]
+    node: onnx.NodeProto, half: int | None, fresh: Callable[[], str]
 ) -> Iterator[onnx.NodeProto]:
     """The kernel's node, between casts if its type is `half`, with a size check on each output."""
-    inputs = [next(names) for _ in node.input] if half else list(node.input)
+    inputs = [fresh() for _ in node.input] if half else list(node.input)
     if half:
         for narrow, wide in zip(node.input, inputs, strict=True):
             yield make_node("Cast", [narrow], [wide], to=TensorProto.FLOAT)
-    results = [next(names) for _ in node.output]
+    results = [fresh() for _ in node.output]
     op_type = INFERENCE if node.op_type == INFERENCE else _TRAINING_KERNEL
     texts: dict[str, Any] = {attribute.name: repr(attribute.f) for attribute in node.attribute}
     yield make_node(op_type, inputs, results, node.name, domain=DOMAIN, **texts)
 
     x, _, _, mean, sigma = inputs
     for result, like, output in zip(results, (x, mean, sigma), node.output, strict=False):
-        shape, checked = next(names), next(names) if half else output
+        shape, checked = fresh(), fresh() if half else output
         # onnxruntime quotes this name in its error.
         demand = (
             f"{node.op_type} {node.name or output} needs X of rank 2 or more and one scale, B, "
