@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 import renorm_onnx
 from models import cnn
 from renorm_onnx.nn import Schedule
-from tools.benchmarks.int8 import quantize
+from testbed.quantizing import quantize
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from collections import Counter
 import click
 from rich.progress import track
 
-from tests.passes.judging import judge, run
-from tests.passes.random_graphs import random_model
+from testbed.judging import judge, run
+from testbed.random_graphs import random_model
 
 
 @click.command(help="Fold random graphs and compare their outputs with the originals'.")

@@ -9,7 +9,7 @@ import torch
 import renorm_onnx
 from renorm_onnx.checking import UnverifiableError
 from renorm_onnx.nn import convert
-from tools.benchmarks.networks import NETWORKS
+from testbed.networks import NETWORKS
 from tools.benchmarks.verifying import plant_faults
 
 pytestmark = pytest.mark.slow

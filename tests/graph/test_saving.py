@@ -12,7 +12,7 @@ import pytest
 import renorm_onnx
 from renorm_onnx.graph import saving
 from renorm_onnx.graph.loading import load
-from tests.passes.judging import assert_close, run
+from testbed.judging import assert_close, run
 from tests.passes.sketch import op_types, sketch
 
 

@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 import renorm_onnx
-from tests.passes.judging import assert_close, judge, run
-from tests.passes.random_graphs import random_model
-from tools.fold_cases.make_cases import CASES, write_case
-from tools.fold_cases.score import count_affine, score_case
+from testbed.fold_cases.make_cases import CASES, write_case
+from testbed.fold_cases.score import count_affine, score_case
+from testbed.judging import assert_close, judge, run
+from testbed.random_graphs import random_model
 
 LIBRARY_EXPORTS = Path(__file__).parents[1] / "fixtures" / "library_exports"
 ONNX_TEST_MODELS = Path("/usr/share/libonnx-testdata")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.passes.judging import judge
+from testbed.judging import judge
 from tests.passes.sketch import op_types, sketch
 
 TENSORS = {

@@ -10,16 +10,18 @@ from collections import Counter
 from pathlib import Path
 
 import renorm_onnx
+from testbed.fold_cases.score import VERDICTS, score_all
 from tools.benchmarks.harness import Table
-from tools.fold_cases.score import VERDICTS, score_all
 
 
 def run() -> list[Table]:
     with tempfile.TemporaryDirectory() as scratch:
         cases, results = Path(scratch, "cases"), Path(scratch, "results")
-        for script, *arguments in (("make_cases", cases), ("run_peers", cases, results)):
-            command = [sys.executable, "-m", f"tools.fold_cases.{script}", *arguments]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        for script in (
+            ("testbed.fold_cases.make_cases", cases),
+            ("tools.benchmarks.run_peers", cases, results),
+        ):
+            subprocess.run([sys.executable, "-m", *script], check=True, stdout=subprocess.DEVNULL)
         for source in cases.glob("*.onnx"):
             renorm_onnx.fold(source, results / source.name)
         verdicts = {"renorm-onnx": [score.verdict for score in score_all(cases, results).values()]}
@@ -28,7 +30,7 @@ def run() -> list[Table]:
     return [
         Table(
             "Scores",
-            f"The {len(verdicts['renorm-onnx'])} models of `tools/fold_cases`, seed 0, measured by "
+            f"The {len(verdicts['renorm-onnx'])} models of `testbed/fold_cases`, seed 0, measured by "
             "`tools/bench cases`. *Right*: the outputs match and no foldable norm is left. "
             "*Missed*: they match, but one is left. *Wrong*: outputs or interface differ. "
             "*Broken*: "

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from testbed.networks import network_file
 from tools.benchmarks.generated import crossq_actor
 from tools.benchmarks.harness import Table, medians
-from tools.benchmarks.networks import network_file
 
 ROUNDS = 5
 COMMANDS = {

@@ -12,9 +12,9 @@ import onnx
 import onnxruntime as ort
 
 import renorm_onnx
+from testbed.networks import FORM_NAMES, FORMS, NETWORKS, network_file, respell
 from tools.benchmarks.generated import crossq_actor, unfoldable_mlp
 from tools.benchmarks.harness import Table, medians
-from tools.benchmarks.networks import FORM_NAMES, FORMS, NETWORKS, network_file, respell
 
 ROUNDS = 41
 

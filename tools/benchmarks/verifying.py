@@ -14,8 +14,8 @@ import numpy as np
 from onnx import numpy_helper
 
 import renorm_onnx
+from testbed.networks import NETWORKS, network_file
 from tools.benchmarks.harness import Table, medians
-from tools.benchmarks.networks import NETWORKS, network_file
 
 FAULT = 1.002
 _COLUMNS = ["Network", "Faults planted", "Seen at the output", "Caught", "Layer named"]

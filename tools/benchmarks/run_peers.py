@@ -24,7 +24,7 @@ import onnxscript.optimizer
 import onnxsim
 import onnxslim
 
-from tools.fold_cases.score import format_totals, score_all
+from testbed.fold_cases.score import format_totals, score_all
 
 Peer = Callable[[Path, Path], None]
 

@@ -1,0 +1,1 @@
+"""Models and judges that both the tests and the tools use. None of it is installed."""
