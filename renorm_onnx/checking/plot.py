@@ -8,7 +8,7 @@ from pathlib import Path
 
 from renorm_onnx.checking.result import Verification
 from renorm_onnx.errors import InputError, extra
-from renorm_onnx.graph.files import replacing
+from renorm_onnx.files import replacing
 
 __all__ = ["draw"]
 

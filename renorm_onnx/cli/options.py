@@ -14,11 +14,12 @@ FILE = click.Path(path_type=Path, readable=False)
 
 
 def parse_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
-    """Read `1x3x224x224` or `NAME=1x3x224x224`; commas work in place of x."""
+    """Read `1x3x224x224` or `NAME=1x3x224x224`. Commas, spaces and brackets work too."""
     name, _, sizes = text.rpartition("=")
-    if not re.fullmatch(r"\d+([x,]\d+)*", sizes := sizes.replace(" ", "").lower()):
+    words = re.split(r"\s*[xX,\u00d7]\s*|\s+", sizes.strip("[]() ").removesuffix(","))
+    if not all(word.isdecimal() and len(word) < 19 for word in words):
         raise click.BadParameter(f"{text!r} is not a shape like 1x3x224x224 or NAME=1x3x224x224")
-    return name or None, tuple(map(int, re.split("[x,]", sizes)))
+    return name.strip() or None, tuple(map(int, words))
 
 
 def _collect_shapes(

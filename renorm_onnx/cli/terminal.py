@@ -3,29 +3,46 @@
 from __future__ import annotations
 
 import json
+import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import click
 
+from renorm_onnx.errors import InputError
+
 __all__ = ["print_error", "print_json", "print_line", "print_table", "working"]
 
 
 def _plain(text: object) -> str:
-    """Spell out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """Spell out control characters, which a terminal would obey, and those that it cannot show."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _print(text: str, *, err: bool = False) -> None:
+    """If the reader has left, as `head` does, go on: the exit status still tells the outcome."""
+    try:
+        click.echo(text, err=err)
+    except OSError as error:
+        # Or Python would try again, and fail again, as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (sys.stderr if err else sys.stdout).fileno())
+        if not err and not isinstance(error, BrokenPipeError):
+            raise InputError(f"cannot print the result: {error.strerror}") from error
 
 
 def print_line(text: str) -> None:
-    click.echo(_plain(text))
+    _print(_plain(text))
 
 
 def print_error(text: str) -> None:
-    click.echo(f"error: {_plain(text)}", err=True)
+    _print(f"error: {_plain(text)}", err=True)
 
 
 def print_json(data: object) -> None:
-    click.echo(json.dumps(data, indent=2, allow_nan=False))
+    _print(json.dumps(data, indent=2, allow_nan=False))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -45,7 +62,9 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # A row on one line, for grep.
-    console.print(table)
+    with console.capture() as rendered:
+        console.print(table)
+    _print(rendered.get().removesuffix("\n"))
 
 
 @contextmanager

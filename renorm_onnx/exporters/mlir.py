@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from renorm_onnx import folding
-from renorm_onnx.graph.files import replacing
+from renorm_onnx.files import replacing
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.runtime.iree import check_lowering, import_mlir
 from renorm_onnx.runtime.outputs import refuse_overwrite

@@ -19,8 +19,8 @@ from renorm_onnx.exporters.layers import find_layers
 from renorm_onnx.exporters.nodes import finish
 from renorm_onnx.exporters.tracers import EXPORTERS, trace
 from renorm_onnx.exporters.verifying import verify_export
+from renorm_onnx.files import staging
 from renorm_onnx.folding import fold_model
-from renorm_onnx.graph.files import staging
 from renorm_onnx.graph.loading import load
 from renorm_onnx.graph.saving import save
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,24 +17,15 @@ from onnx import TensorProto
 
 from renorm_onnx.domain import DOMAIN, VERSION, node_fault
 from renorm_onnx.errors import InputError, one_line
+from renorm_onnx.files import identify, reading
 from renorm_onnx.graph.external import DataFolder
 from renorm_onnx.graph.model import INLINE_ELEMENTS, Model
 from renorm_onnx.graph.storage import Embedded, Storage
 from renorm_onnx.graph.walk import TOO_DEEP, all_nodes, all_tensors
 
-__all__ = ["Source", "load", "read_proto"]
+__all__ = ["Source", "load", "read_proto", "text_format"]
 
 Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | gs.Graph | Model
-
-_CHECKPOINT = "a PyTorch checkpoint, not an ONNX model; `renorm-onnx export` makes one from it"
-_SIGNATURES = [
-    (0, b"version https://git-lfs", "a Git LFS pointer, not the model; run `git lfs pull`"),
-    (0, b"PK\x03\x04", f"a zip archive such as an .npz or {_CHECKPOINT}"),
-    (0, b"\x80\x02", _CHECKPOINT),
-    (0, b"\x80\x04", _CHECKPOINT),
-    (8, b'{"', "a safetensors checkpoint, not an ONNX model"),
-    (0, b"\x08", "cut off or damaged: it starts as an ONNX model but does not parse as one"),
-]
 
 
 def load(source: Source) -> Model:
@@ -64,35 +57,55 @@ def _load(source: Source) -> Model:
     return _split(source, "the model", None)
 
 
+def text_format(path: Path) -> str | None:
+    """onnx's name for the text format that `path`'s extension stands for, if it does."""
+    name = onnx.serialization.registry.get_format_from_file_extension(path.suffix)
+    return None if name == "protobuf" else name
+
+
 def read_proto(path: Path) -> onnx.ModelProto:
-    try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            if size == 0:
-                raise InputError(f"{path}: the file is empty")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                proto = _parse(content) if size <= onnx.checker.MAXIMUM_PROTOBUF else None
-                head = content[:32]
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
-    if proto is not None:
+    """The model in a file, without its external data."""
+    with reading(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        head = content[:512]
+        is_binary = head.startswith(b"\x08")  # The tag of a model's first field.
+        if not is_binary and (form := text_format(path)) and not identify(head):
+            proto = _parse_text(content, form, path)
+        else:
+            proto = _parse(content)
+    # A file cut between two fields still parses. The opsets follow the graph.
+    if proto.HasField("graph") and (proto.opset_import or 0 < proto.ir_version < 3):
         return proto
-    causes = (cause for offset, start, cause in _SIGNATURES if head.startswith(start, offset))
-    raise InputError(f"{path}: the file is {next(causes, 'not an ONNX model')}")
+    if kind := identify(head):
+        advice = "; `renorm-onnx export` makes one from it" if "checkpoint" in kind else ""
+        cause = kind if ";" in kind else f"{kind}, not an ONNX model{advice}"
+    elif is_binary:
+        cause = "cut off or damaged: it starts as an ONNX model but does not parse as one"
+    elif re.match(rb'[\s<{"]*ir_?[vV]ersion', head) and not text_format(path):
+        cause = "ONNX in text form, which needs the extension .onnxtxt, .json or .textproto"
+    else:
+        cause = "not an ONNX model"
+    raise InputError(f"{path}: the file is {cause}")
 
 
-def _parse(content: mmap.mmap) -> onnx.ModelProto | None:
+def _parse(content: mmap.mmap) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     try:
         with memoryview(content) as view:
-            proto.ParseFromString(view)
+            proto.ParseFromString(view if len(view) <= onnx.checker.MAXIMUM_PROTOBUF else b"")
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise
-        return None
-    # A file cut between two fields still parses. The opsets follow the graph.
-    complete = proto.HasField("graph") and (proto.opset_import or 0 < proto.ir_version < 3)
-    return proto if complete else None
+        proto.Clear()
+    return proto
+
+
+def _parse_text(content: mmap.mmap, form: str, path: Path) -> onnx.ModelProto:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # That the format is experimental.
+            return onnx.load_model_from_string(content[:].decode("utf-8-sig"), form)
+    except Exception as error:  # The three parsers' errors share no narrower base class.
+        cause = f"the file is not an ONNX model in {form} format: {one_line(error, 200)}"
+        raise InputError(f"{path}: {cause}") from error
 
 
 def _export(graph: gs.Graph) -> onnx.ModelProto:
@@ -118,7 +131,7 @@ def _copy_without(source: Any, target: Any, skipped: str) -> None:
 
 def _split(whole: onnx.ModelProto, label: str, path: Path | None) -> Model:
     _check_our_nodes(whole, label)
-    model = Model(onnx.ModelProto(), label, path)
+    model = Model(onnx.ModelProto(), label, None if path and text_format(path) else path, [], path)
     folder = DataFolder(path) if path else None
 
     def detach(tensor: TensorProto) -> Storage | None:

@@ -33,8 +33,9 @@ class Model:
 
     proto: onnx.ModelProto
     label: str
-    path: Path | None = None
+    path: Path | None = None  # A file from which a runtime can load this very model.
     stored: list[Storage] = field(default_factory=list)
+    origin: Path | None = None  # The file that it was read from, in any format, before any edit.
 
     def with_proto(self, proto: onnx.ModelProto) -> Model:
         """The same weights under an edited copy of the skeleton."""
@@ -65,6 +66,11 @@ class Model:
     @property
     def data_files(self) -> set[Path]:
         return {storage.path for storage in self.stored if isinstance(storage, FileSlice)}
+
+    @property
+    def files(self) -> set[Path]:
+        """Every file that the model was read from."""
+        return self.data_files | ({self.origin} if self.origin else set())
 
     @property
     def nbytes(self) -> int:

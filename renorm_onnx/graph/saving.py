@@ -1,13 +1,14 @@
 """Saving a model and its data file as one atomic step.
 
-Two files cannot be replaced at once. So the data goes under a name that nothing uses yet, and
-the rename of the model file switches from the old pair to the new one.
+Two files cannot be replaced at once, so no data file is ever overwritten. The data takes a free
+name, and the rename of the model file switches from the old pair to the new one.
 """
 
 from __future__ import annotations
 
+import filecmp
 import itertools
-import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,58 +16,65 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
-from onnx import TensorProto
 
+from renorm_onnx import files
 from renorm_onnx.errors import InputError
-from renorm_onnx.graph.files import move_into_place, replacing, staging
-from renorm_onnx.graph.loading import read_proto
+from renorm_onnx.graph.loading import load, read_proto, text_format
 from renorm_onnx.graph.model import Model, Stubs, copy_of
 from renorm_onnx.graph.storage import Embedded
-from renorm_onnx.graph.streaming import write_data, write_model
+from renorm_onnx.graph.streaming import write_data, write_model, write_proto
 from renorm_onnx.graph.walk import all_tensors
 
 __all__ = ["as_file", "save"]
 
 SINGLE_FILE_LIMIT = onnx.checker.MAXIMUM_PROTOBUF - (1 << 20)
+_LARGEST_SHARER = 1 << 27  # A model file that is larger holds its weights itself.
 
 
 def save(
     model: Model,
-    path: str | os.PathLike[str],
+    path: files.FilePath,
     *,
     check: Callable[[Path], object] | None = None,
     external_data: bool | None = None,
-) -> None:
-    """Write `model` to `path`. `check` sees the finished files first, and may raise to cancel.
+) -> list[Path]:
+    """Write `model` in the format of `path`'s extension. Return the data files that it stops using.
 
-    By default weights go to `<path>.data` if they came from a data file or outgrow protobuf.
+    `check` sees the finished files first, and may raise to cancel. By default weights go to
+    `<path>.data` if they came from a data file or outgrow protobuf.
     """
-    target, check = Path(path), check or (lambda _: None)
-    if target.resolve() in model.data_files:
-        raise InputError(f"{target}: cannot write it: it is the data file of {model.label}")
+    given, check = Path(path), check or (lambda _: None)
+    if given.suffix in (".ort", ".gz", ".bz2", ".xz", ".zst", ".zip"):
+        raise InputError(f"{given}: cannot write a {given.suffix} file; name it .onnx")
+    if any(files.same_file(given, data) for data in model.data_files):
+        raise InputError(f"{given}: cannot write it: it is the data file of {model.label}")
+    if files.same_file(given, model.path) and not text_format(given):  # It holds this very model.
+        check(given)
+        return []
     proto = copy_of(model.proto)
     stubs = model.stubs(proto)
     outside = _for_data_file(model, stubs, external_data)
-    if not outside:
-        with replacing(target) as staged:
+    with files.writing(given) as target:
+        if not outside:
+            old = _data_of(target) if target.exists() and any(_own_data(target)) else set()
+            with files.replacing(given, model.files) as staged:
+                write_model(model, proto, stubs, staged)
+                check(staged)
+            return _retire(old, model, target)
+        if not target.parent.samefile(given.parent):
+            raise InputError(
+                f"{given}: cannot write it: it is a link to another folder, and a data file can "
+                f"be beside only one of the two; choose another name"
+            )
+        if re.search("[\ud800-\udfff]", target.name):  # How Python holds such bytes.
+            raise InputError(f"{given}: cannot write it: a data file's name has to be UTF-8")
+        with files.staging(target) as folder:
+            staged, data = folder / given.name, folder / f"{target.name}.data"
+            write_data(outside, data)
             write_model(model, proto, stubs, staged)
             check(staged)
-        return
-    with staging(target) as folder:
-        staged, data_name = folder / target.name, _unused_data_name(target)
-        write_data(outside, folder / data_name)
-        write_model(model, proto, stubs, staged)
-        check(staged)
-        usual = target.with_name(f"{target.name}.data")
-        in_place = target.exists() and _is_same_file(model.label, target)
-        replaceable = usual.name in _data_names(target) and (
-            in_place or usual.resolve() not in model.data_files
-        )
-        _commit_pair(staged, data_name, target, mode_of=usual)
-        if replaceable:
-            with suppress(OSError):  # Without hard links, the data keeps its numbered name.
-                _rename_data(target, data_name, usual, folder)
+            with files.locked(target.parent):
+                return _commit_pair(model, staged, data, target)
 
 
 @contextmanager
@@ -92,52 +100,66 @@ def _for_data_file(model: Model, stubs: Stubs, external_data: bool | None) -> St
     return stubs if external_data or too_large else outside
 
 
-def _unused_data_name(target: Path) -> str:
-    numbered = (f"{target.name}.{number}.data" for number in itertools.count(1))
-    names = itertools.chain([f"{target.name}.data"], numbered)
-    return next(name for name in names if not os.path.lexists(target.with_name(name)))
+def _commit_pair(model: Model, staged: Path, data: Path, target: Path) -> list[Path]:
+    old, usual = _data_of(target), target.with_name(data.name)
+    proto, sources = read_proto(staged), [target, *model.files, *old]
+
+    def switch() -> Path:
+        """Move the data to the first name that is free or has these bytes, then the model."""
+        numbered = (target.with_name(f"{target.name}.{n}.data") for n in itertools.count(1))
+        home = next(p for p in itertools.chain([usual], numbered) if _can_hold(p, data))
+        for tensor in all_tensors(proto):
+            if tensor.external_data:
+                tensor.external_data[0].value = home.name
+        write_proto(proto, staged)
+        files.keep_private(staged, sources)
+        files.keep_private(data, sources)
+        durable, is_new = target.exists(), not home.exists()
+        try:
+            if is_new:
+                files.move_into_place(data, home, durable=durable)
+            files.move_into_place(staged, target, durable=durable)
+        finally:
+            if is_new and staged.exists():  # The switch did not happen.
+                home.unlink(missing_ok=True)
+        return home
+
+    home = switch()
+    unused = _retire(old - {home.resolve()}, model, target)
+    if usual.resolve() in old and not usual.exists():  # Scripts expect the usual name again.
+        with suppress(OSError):
+            shutil.copyfile(home, data)
+            switch()
+            _retire({home.resolve()}, model, target)
+    return unused
 
 
-def _is_same_file(label: str, target: Path) -> bool:
-    """Whether replacing `target` replaces the source; another link to it would live on."""
-    source = Path(label)
-    return source.name == target.name and source.parent.resolve() == target.parent.resolve()
+def _can_hold(path: Path, data: Path) -> bool:
+    filecmp.clear_cache()
+    return not path.is_symlink() and (not path.exists() or filecmp.cmp(path, data, shallow=False))
 
 
-def _locations(proto: onnx.ModelProto) -> list[onnx.StringStringEntryProto]:
-    external = (t for t in all_tensors(proto) if t.data_location == TensorProto.EXTERNAL)
-    return [entry for t in external for entry in t.external_data if entry.key == "location"]
-
-
-def _data_names(path: Path) -> set[str]:
+def _data_of(path: Path) -> set[Path]:
     try:
-        return {entry.value for entry in _locations(read_proto(path))}
-    except (InputError, DecodeError):
+        return load(path).data_files
+    except InputError:
         return set()
 
 
-def _commit_pair(staged: Path, data_name: str, target: Path, mode_of: Path) -> None:
-    data = target.with_name(data_name)
-    if mode_of.is_file():
-        shutil.copymode(mode_of, staged.with_name(data_name))
-    try:
-        staged.with_name(data_name).replace(data)
-        move_into_place(staged, target)
-    finally:
-        if staged.exists():  # The switch did not happen.
-            data.unlink(missing_ok=True)
+def _own_data(target: Path) -> Iterator[Path]:
+    """The files that bear a name which `save` gives to `target`'s data."""
+    pattern = re.compile(re.escape(target.name) + r"(\.\d+)?\.data")
+    return (path for path in target.parent.resolve().iterdir() if pattern.fullmatch(path.name))
 
 
-def _rename_data(target: Path, data_name: str, usual: Path, folder: Path) -> None:
-    """Give the new data the old data's name. `target` has its data after every step."""
-    proto = read_proto(target)
-    for entry in _locations(proto):
-        entry.value = usual.name
-    staged = folder / target.name
-    staged.write_bytes(proto.SerializeToString())
-    (folder / usual.name).hardlink_to(target.with_name(data_name))
-    try:
-        (folder / usual.name).replace(usual)
-        move_into_place(staged, target)
-    finally:  # onnx refuses a data file that has two links.
-        (usual if staged.exists() else target.with_name(data_name)).unlink()
+def _retire(old: set[Path], model: Model, target: Path) -> list[Path]:
+    """Delete the `old` data files that only an earlier output used. Return the others."""
+    for path in (old - model.data_files).intersection(_own_data(target) if old else ()):
+        beside = (p for p in target.parent.iterdir() if p.is_file() and p.suffix != ".data")
+        models = (p for p in beside if ".onnx" in p.name or p.suffix == target.suffix)
+        with suppress(OSError):  # Such as a backup of the output, which shares its data.
+            sharers = (p.read_bytes() for p in models if p.stat().st_size < _LARGEST_SHARER)
+            if not any(path.name.encode() in content for content in sharers):
+                path.unlink()
+    needed = set() if files.same_file(target, model.origin) else model.data_files
+    return sorted(path for path in old - needed if path.exists())

@@ -11,10 +11,12 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
+from renorm_onnx.graph.loading import text_format
 from renorm_onnx.graph.model import Model, Stubs
 from renorm_onnx.graph.storage import Embedded, Storage
+from renorm_onnx.graph.walk import all_tensors
 
-__all__ = ["write_data", "write_model"]
+__all__ = ["write_data", "write_model", "write_proto"]
 
 _PAGE = 4096  # Runtimes can map a tensor straight from the file if it starts on a page.
 _SEGMENT_BYTES = 1 << 21
@@ -25,15 +27,33 @@ _Pieces = list[bytes | Storage]
 
 def write_model(model: Model, proto: onnx.ModelProto, stubs: Stubs, path: Path) -> None:
     """Write `proto`, a spare copy of the skeleton, with the values of `stubs` inside it."""
+    is_text = text_format(path)
     initializers = [
         _tensor(tensor, model.storage(tensor)) if _is_stub(tensor) else [tensor.SerializeToString()]
-        for tensor in proto.graph.initializer
+        for tensor in (() if is_text else proto.graph.initializer[:])
     ]
     for stub, storage in stubs:
-        if _is_stub(stub):  # Only nested tensors are left.
+        if _is_stub(stub):  # What was not streamed above.
             storage.fill(stub)
+    if is_text:
+        write_proto(proto, path)
+        return
     graph = _with_field(proto.graph, "initializer", initializers)
     _write(_with_field(proto, "graph", [graph]), path)
+
+
+def write_proto(proto: onnx.ModelProto, path: Path) -> None:
+    """Write `proto` as it is, in the format of `path`'s extension."""
+    form = text_format(path) or "protobuf"
+    content = onnx.serialization.registry.get(form).serialize_proto(proto)
+    if form == "onnxtxt":  # Its printer writes more than its parser reads, and less than there is.
+        try:
+            parsed = onnx.parser.parse_model(content.decode())
+        except (onnx.parser.ParseError, ValueError, RuntimeError):
+            parsed = None
+        if parsed is None or len([*all_tensors(parsed)]) != len([*all_tensors(proto)]):
+            raise OSError("onnx's text format cannot hold this model; use .onnx or .json")
+    path.write_bytes(content)
 
 
 def write_data(stubs: Stubs, path: Path) -> None:

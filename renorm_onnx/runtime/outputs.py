@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from renorm_onnx.errors import InputError
-from renorm_onnx.graph.files import replacing
+from renorm_onnx.files import refuse_overwrite, replacing
 
 __all__ = ["as_arrays", "refuse_overwrite", "write_npz"]
-
-
-def refuse_overwrite(output: str | os.PathLike[str], sources: Iterable[Path | None]) -> None:
-    if Path(output).resolve() in {source.resolve() for source in sources if source}:
-        raise InputError(f"{output}: cannot write it: it is one of the files being read")
 
 
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -1,6 +1,8 @@
 """`fold` and `inspect` as users run them, on good and bad input."""
 
+import gzip
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -97,7 +99,7 @@ def external(location="weights.bin", keep=None):
 
 def zip_archive(path):
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("archive/data.pkl", b"")
+        archive.writestr("model.onnx", b"")
 
 
 def nest(model):
@@ -121,6 +123,10 @@ BAD_FILES = {
     "not an ONNX model": lambda path: path.write_text("<html>Sign in</html>"),
     "PyTorch checkpoint, not": lambda path: path.write_bytes(pickle.dumps({}, protocol=2)),
     "zip archive": zip_archive,
+    "gzip": lambda path: path.write_bytes(gzip.compress(good_model().SerializeToString())),
+    ".ort format": lambda path: path.write_bytes(b"\x14\0\0\0ORTM" + bytes(100)),
+    "a pipe": os.mkfifo,
+    "the extension .onnxtxt": lambda path: onnx.save(good_model(), path, "json"),
     "'gone.bin' is missing": external("gone.bin"),
     "too short": external(keep=100),
     "'../outside.bin' is outside": external("../outside.bin"),

@@ -44,13 +44,16 @@ def test_streamed_bytes_equal_protobufs(pair, tmp_path):
     assert load(model).to_proto() == model
 
 
-@pytest.mark.parametrize("output", ["in.onnx", "résultat plié.onnx"])
-def test_external_data_stays_external(pair, tmp_path, output):
+@pytest.mark.parametrize(
+    ("output", "data"),
+    [("in.onnx", "in.onnx.1.data"), ("plié 1.onnx", "plié 1.onnx.data")],
+)
+def test_external_data_stays_external(pair, tmp_path, output, data):
     model, feed = pair
     source = save_external(model, tmp_path / "in.onnx")
-    for _ in range(2):
+    for _ in range(3):
         result = renorm_onnx.fold(source, tmp_path / output)
-        assert set(contents(tmp_path)) == {"in.onnx", "in.onnx.data", output, f"{output}.data"}
+        assert set(contents(tmp_path)) == {"in.onnx", "in.onnx.data", output, data}
         for folded in (onnx.load(tmp_path / output), result.model):
             assert op_types(folded) == ["Gemm", "Relu", "Gemm"]
             assert_close(run(model, feed), run(folded, feed))

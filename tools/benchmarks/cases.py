@@ -30,8 +30,9 @@ def run() -> list[Table]:
     return [
         Table(
             "Scores",
-            f"The {len(verdicts['renorm-onnx'])} models of `testbed/fold_cases`, seed 0, measured by "
-            "`tools/bench cases`. *Right*: the outputs match and no foldable norm is left. "
+            f"The {len(verdicts['renorm-onnx'])} models of `testbed/fold_cases`, seed 0, "
+            "measured by `tools/bench cases`. "
+            "*Right*: the outputs match and no foldable norm is left. "
             "*Missed*: they match, but one is left. *Wrong*: outputs or interface differ. "
             "*Broken*: "
             "no result, or one that does not load. `onnxoptimizer_bn` has its batch-norm passes "

@@ -9,7 +9,7 @@ import click
 import numpy as np
 
 from renorm_onnx.errors import RenormError
-from renorm_onnx.graph.files import replacing
+from renorm_onnx.files import replacing
 from tools import fashion_mnist
 from tools.evidence.scenarios import NORMS, SCENARIOS, TUNED, accuracy
 
