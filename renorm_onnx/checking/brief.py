@@ -6,13 +6,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-import onnxruntime as ort
 from onnx import TensorProto
 
+from renorm_onnx.errors import runtime_import
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.storage import FileSlice
 from renorm_onnx.runtime.runner import Runner
 from renorm_onnx.runtime.session import CPU, as_run_error, with_functions
+
+with runtime_import():
+    import onnxruntime as ort
 
 __all__ = ["open_briefly"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from renorm_onnx.cli import bench, export, fold, inspect, mlir, run, verify
-from renorm_onnx.cli.terminal import print_error
+from renorm_onnx.cli.terminal import print_error, print_json
 from renorm_onnx.errors import MismatchError, RenormError
 
 __all__ = ["main"]
@@ -18,7 +18,7 @@ class Program(click.Group):
         try:
             return super().invoke(ctx)
         except MismatchError as error:
-            verify.show(error.verification, as_json=ctx.meta.get("as_json", False))
+            _show_mismatch(error, as_json=ctx.meta.get("as_json", False))
             print_error("the result failed verification, so nothing was written")
             ctx.exit(1)
         except RenormError as error:
@@ -27,6 +27,16 @@ class Program(click.Group):
         except KeyboardInterrupt:
             print_error("interrupted")
             ctx.exit(130)  # click's own status, 1, would claim that outputs differ.
+
+
+def _show_mismatch(error: MismatchError, as_json: bool) -> None:
+    if as_json:
+        report = None if error.report is None else error.report.to_dict()
+        print_json(error.verification.to_dict() | {"report": report})
+        return
+    if error.report is not None:
+        fold.show_report(error.report)
+    verify.show(error.verification)
 
 
 @click.group(

@@ -63,6 +63,9 @@ def _keywords(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, .
     help="Example inputs of any type, in place of --shape: by argument name, or else in order.",
 )
 @click.option("--fold", is_flag=True, help="Fold the norms too.")
+@click.option(
+    "--inline", is_flag=True, help="Write standard operators in place of calls to our function."
+)
 @click.option("--training", is_flag=True, help="Emit the training form, whose statistics adapt.")
 @click.option(
     "--exporter",

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
-import onnx.inliner
 import onnx.version_converter
 from onnx import helper, numpy_helper
 
@@ -19,12 +18,14 @@ from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.exporters.example import Example
 from renorm_onnx.exporters.layers import STATISTICS, Layer
 from renorm_onnx.exporters.tracers import BATCH, MARKERS
+from renorm_onnx.graph.functions import inline
 from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.names import Names
 from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes, opset_of
 from renorm_onnx.op.function import allow_functions, attach_functions
 from renorm_onnx.runtime.inputs import as_array
 
-__all__ = ["finish"]
+__all__ = ["finish", "in_standard_operators"]
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
 
@@ -40,7 +41,7 @@ def finish(
     """The finished model, and the layers that it calls, in the order of their first calls."""
     proto = copy_of(traced.proto)
     if any(node.domain == MARKERS for f in proto.functions for node in nested_nodes(f.node)):
-        proto = onnx.inliner.inline_local_functions(proto)  # A function sees no initializers.
+        proto = inline(traced.with_proto(proto)).proto  # A function sees no initializers.
     if layers:
         allow_functions(proto)
     _restore_unused_inputs(proto.graph, example)
@@ -48,22 +49,33 @@ def finish(
     _name_nodes(proto)
     _strip_metadata(proto)
     if opset is not None and opset_of(proto) not in (opset, 0):
-        proto = _converted(proto, opset)
+        proto = _converted(inline(traced.with_proto(proto)).proto, opset)  # It drops functions.
     called = _Markers(proto, layers, parameters_as_inputs).complete()
-    imports = [entry for entry in proto.opset_import if entry.domain != MARKERS]
-    del proto.opset_import[:]
-    proto.opset_import.extend(imports)
+    _drop_import(proto, MARKERS)
     attach_functions(proto)
     return traced.with_proto(proto), called
 
 
+def in_standard_operators(exported: Model) -> Model:
+    """`exported` with the body of each function in place of its calls."""
+    flat = inline(exported)
+    proto = copy_of(flat.proto)
+    if all(node.domain != DOMAIN for node in all_nodes(proto)):
+        _drop_import(proto, DOMAIN)
+    return flat.with_proto(proto)
+
+
+def _drop_import(proto: onnx.ModelProto, domain: str) -> None:
+    imports = [entry for entry in proto.opset_import if entry.domain != domain]
+    del proto.opset_import[:]
+    proto.opset_import.extend(imports)
+
+
 def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    proto = onnx.inliner.inline_local_functions(proto)  # The converter drops functions.
     for node in all_nodes(proto):
         if node.op_type == "Reshape" and opset < 14:
-            del node.attribute[
-                :
-            ]  # allowzero, which dynamo always sets and only empty tensors need.
+            # allowzero, which dynamo always sets and only empty tensors need.
+            del node.attribute[:]
     try:
         converted = onnx.version_converter.convert_version(proto, opset)
         onnx.checker.check_model(converted)
@@ -83,9 +95,7 @@ def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 class _Markers:
     def __init__(self, proto: onnx.ModelProto, layers: Mapping[str, Layer], as_inputs: bool):
         self.graph, self.layers, self.as_inputs = proto.graph, layers, as_inputs
-        graphs = list(all_graphs(proto.graph))
-        self.taken = {value.name for graph in graphs for value in _values(graph)}
-        self.taken |= {name for graph in graphs for node in graph.node for name in node.output}
+        self.taken = Names.of(proto)
         self.parameters: dict[tuple[str, str], list[str]] = {}
         self.adapting: dict[str, list[onnx.NodeProto]] = {}
 
@@ -122,7 +132,7 @@ class _Markers:
                     f"{layer} has no training form: the model reads its {key} elsewhere too, "
                     "or calls it on inputs of two types"
                 )
-            tensor = numpy_helper.from_array(array, self._fresh(wanted))
+            tensor = numpy_helper.from_array(array, self.taken.fresh(wanted))
             self.graph.initializer.append(tensor)
             if public or self.as_inputs:
                 self.graph.input.append(_describe(tensor.name, tensor))
@@ -135,15 +145,11 @@ class _Markers:
         for number, node in enumerate(nodes, 1):
             node.input[3:] = statistics
             suffix = "updated" if number == len(nodes) else f"after_call_{number}"
-            statistics = [self._fresh(layer.qualified(f"{key}.{suffix}")) for key in STATISTICS]
+            statistics = [
+                self.taken.fresh(layer.qualified(f"{key}.{suffix}")) for key in STATISTICS
+            ]
             node.output.extend(statistics)
         self.graph.output.extend(_describe(name, like) for name in statistics)
-
-    def _fresh(self, wanted: str) -> str:
-        candidates = itertools.chain([wanted], (f"{wanted}_{n}" for n in itertools.count(1)))
-        name = next(name for name in candidates if name not in self.taken)
-        self.taken.add(name)
-        return name
 
 
 def _describe(name: str, like: onnx.TensorProto) -> onnx.ValueInfoProto:

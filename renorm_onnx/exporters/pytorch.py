@@ -16,7 +16,7 @@ with extra("torch"):
 
 from renorm_onnx.exporters.example import Call, evaluating, returning_tensors, study
 from renorm_onnx.exporters.layers import find_layers
-from renorm_onnx.exporters.nodes import finish
+from renorm_onnx.exporters.nodes import finish, in_standard_operators
 from renorm_onnx.exporters.tracers import EXPORTERS, trace
 from renorm_onnx.exporters.verifying import verify_export
 from renorm_onnx.files import staging
@@ -61,6 +61,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     exporter: str = "dynamo",
     fold: bool = False,
+    inline: bool = False,
     verify: bool = True,
     training: bool = False,
     dynamic_batch: bool = True,
@@ -78,6 +79,8 @@ def export(
         kwargs: Example keyword arguments.
         exporter: `"dynamo"` or `"torchscript"`.
         fold: Whether to fold the norms too.
+        inline: Whether to write standard operators in place of calls to our function, for
+            runtimes that cannot expand functions.
         verify: Whether to compare the file with PyTorch before it is put in place.
         training: Whether to emit `BatchRenormTraining`, with statistics as inputs and outputs.
         dynamic_batch: Whether to free axis 0 of the inputs that carry the batch. Passing
@@ -124,6 +127,8 @@ def export(
         )
         if fold:
             exported, report = fold_model(exported)
+        if inline:
+            exported = in_standard_operators(exported)
 
         def check(staged: Path) -> None:
             nonlocal verification

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Literal
 
-import onnxruntime as ort
-
-from renorm_onnx.errors import InputError, RenormError, RunError, one_line
+from renorm_onnx.errors import InputError, RenormError, RunError, one_line, runtime_import
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.saving import as_file
 from renorm_onnx.op.function import attach_functions, missing_functions
+
+with runtime_import():
+    import onnxruntime as ort
 
 __all__ = ["CPU", "Kernel", "as_run_error", "load_session", "with_functions"]
 

@@ -9,11 +9,10 @@ import numpy as np
 import onnx
 
 from renorm_onnx.errors import InputError
+from renorm_onnx.graph.dims import Shape, shape_of
 from renorm_onnx.graph.model import Model
 
-__all__ = ["Dim", "Input", "inputs_of", "is_float"]
-
-Dim = int | str | None  # A fixed size, a symbol, or unknown.
+__all__ = ["Input", "inputs_of", "is_float"]
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -28,7 +27,7 @@ class Input:
     name: str
     kind: str  # "tensor", "sequence" or "map"
     dtype: np.dtype[Any]
-    dims: tuple[Dim, ...] | None  # None if even the rank is unknown.
+    dims: Shape | None  # None if even the rank is unknown.
     required: bool
     default: onnx.TensorProto | None = None
 
@@ -75,11 +74,5 @@ def _describe(value: onnx.ValueInfoProto, default: onnx.TensorProto | None, labe
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     except KeyError:
         raise InputError(f"{label}: input {value.name!r} has no known element type") from None
-    dims = tuple(map(_dim, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return Input(value.name, kind, dtype, dims, default is None and not optional, default)
-
-
-def _dim(dim: onnx.TensorShapeProto.Dimension) -> Dim:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    return None if dim.dim_param in ("", "?") else dim.dim_param
+    required = default is None and not optional
+    return Input(value.name, kind, dtype, shape_of(tensor), required, default)

@@ -210,6 +210,15 @@ def test_torchscript_options(options, path):
     assert_matches(run(path, x)[0], model(x))
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_inline_leaves_standard_operators_only(training, path):
+    model, x = small_cnn(), torch.randn(4, 3, 8, 8)
+    assert export(model, x, path, inline=True, training=training, **QUICK).verification
+    assert b"ai.renorm" not in path.read_bytes()
+    onnx.checker.check_model(path, full_check=True)
+    assert_matches(run(path, x)[0], model.train(training)(x))
+
+
 def test_external_data(path):
     model, x = trained(models.mlp()), torch.randn(2, 64)
     export(model, x, path, external_data=True, **QUICK)
