@@ -1,6 +1,8 @@
 """The package as users install it: in a clean environment, outside the checkout."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -29,8 +31,9 @@ def call(*command, cwd, status=0):
 
 
 def install(requirement, folder):
-    """Returns a function that runs the installed program in `folder`."""
-    call(sys.executable, "-m", "venv", "env", cwd=folder)
+    """Add to the environment in `folder`. Returns a function that runs our program there."""
+    if not (folder / "env").exists():
+        call(sys.executable, "-m", "venv", "env", cwd=folder)
     call("env/bin/pip", "install", "--no-compile", requirement, cwd=folder)
     return lambda line, status=0: call(
         "env/bin/renorm-onnx", *line.split(), cwd=folder, status=status
@@ -47,17 +50,40 @@ def wheel(tmp_path_factory):
     return next(folder.glob("dist/*.whl"))
 
 
-def test_the_base_install_works_without_torch(wheel, tmp_path):
-    assert "renorm_onnx/py.typed" in zipfile.ZipFile(wheel).namelist()
-    program = install(wheel, tmp_path)
-    call("env/bin/python", "-c", "import torch", cwd=tmp_path, status=1)
+@pytest.fixture
+def folder(tmp_path):
     for name in ("inference.onnx", "expected.npz"):
         shutil.copy(FIXTURES / name, tmp_path)
+    yield tmp_path
+    shutil.rmtree(tmp_path / "env", ignore_errors=True)  # Up to gigabytes, which pytest would keep.
+
+
+def assert_folds_verifies_and_runs(program, folder):
     assert "2 of 2 norms folded" in program("fold inference.onnx -o folded.onnx")
     program("verify inference.onnx folded.onnx")
     program("run folded.onnx --inputs expected.npz -o out.npz")
-    outputs = (np.load(tmp_path / name)["output"] for name in ("out.npz", "expected.npz"))
+    outputs = (np.load(folder / name)["output"] for name in ("out.npz", "expected.npz"))
     np.testing.assert_allclose(*outputs, atol=1e-5)
+
+
+def test_the_base_install_brings_neither_a_runtime_nor_torch(wheel, folder):
+    assert "renorm_onnx/py.typed" in zipfile.ZipFile(wheel).namelist()
+    program = install(wheel, folder)
+    program("inspect inference.onnx")
+    program("fold inference.onnx -o unverified.onnx --no-verify")
+    for line in (
+        "fold inference.onnx -o folded.onnx",
+        "verify inference.onnx unverified.onnx",
+        "run inference.onnx",
+        "bench inference.onnx",
+    ):
+        message = program(line, status=2)
+        assert '".[cpu]"' in message and '".[gpu]"' in message
+    assert not (folder / "folded.onnx").exists()
+
+    install(f"{wheel}[cpu]", folder)
+    call("env/bin/python", "-c", "import torch", cwd=folder, status=1)
+    assert_folds_verifies_and_runs(program, folder)
     for extra, line in {
         "torch": "export net:network --shape 2x5 -o brn.onnx",
         "kernel": "run inference.onnx --kernel reference",
@@ -68,16 +94,32 @@ def test_the_base_install_works_without_torch(wheel, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="onnxruntime-gpu has no wheel here")
+@pytest.mark.parametrize("extras", ["", "[gpu,kernel]"])
+def test_an_install_beside_onnxruntime_gpu_keeps_its_providers(extras, wheel, folder):
+    def providers():
+        code = "import onnxruntime; print(onnxruntime.get_available_providers())"
+        return re.findall(
+            r"'(\w+)ExecutionProvider'", call("env/bin/python", "-c", code, cwd=folder)
+        )
+
+    install("onnxruntime-gpu", folder)
+    before = providers()
+    program = install(f"{wheel}{extras}", folder)
+    assert "CUDA" in before and providers() == before
+    assert_folds_verifies_and_runs(program, folder)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_a_full_install_goes_from_export_to_run(origin, wheel, tmp_path):
+def test_a_full_install_goes_from_export_to_run(origin, wheel, folder):
     # Older pips want a host in a git URL.
     repository = ROOT.as_uri().replace("file://", "git+file://localhost")
     address = wheel.as_uri() if origin == "wheel" else repository
-    program = install(f"renorm-onnx[torch,kernel] @ {address}", tmp_path)
-    (tmp_path / "net.py").write_text(NETWORK)
+    program = install(f"renorm-onnx[cpu,torch,kernel] @ {address}", folder)
+    (folder / "net.py").write_text(NETWORK)
     program("export net:network --shape 2x5 -o brn.onnx")
     assert "1 of 1 norms folded" in program("fold brn.onnx -o folded.onnx")
     assert "verified" in program("verify brn.onnx folded.onnx")
     program("run brn.onnx --kernel reference -o out.npz")
-    assert np.load(tmp_path / "out.npz")["output"].shape[1] == 4
-    shutil.rmtree(tmp_path / "env")  # Several gigabytes, which pytest would keep.
+    assert np.load(folder / "out.npz")["output"].shape[1] == 4

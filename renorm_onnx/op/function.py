@@ -41,12 +41,15 @@ def make_function(op_type: str, opset: int) -> onnx.FunctionProto:
         attributes, body = "", _normalize("Y", *INPUTS)
     else:
         attributes, body = f"<{', '.join(ATTRIBUTES[TRAINING])}>", _training_body(opset)
-    return onnx.parser.parse_function(f"""
+    function = onnx.parser.parse_function(f"""
         <domain: "{DOMAIN}", opset_import: ["": {opset}]>
         {op_type} {attributes} ({", ".join(INPUTS)}) => ({", ".join(OUTPUTS[op_type])}) {{
             {body}
         }}
     """)
+    for node in function.node:  # pnnx crashes on a function's node that has no name.
+        node.name = f"{node.op_type}_{node.output[0]}"
+    return function
 
 
 def missing_functions(model: onnx.ModelProto) -> list[str]:

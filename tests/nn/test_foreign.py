@@ -117,3 +117,45 @@ def test_a_crossq_agent_is_saved_loaded_exported_and_folded(agent, exporter, tmp
     close(2 * actions, expected)  # Pendulum's torque runs from -2 to 2.
     with pytest.raises(ValueError, match="scale"):  # The argument checks are back on.
         torch.distributions.Normal(0.0, -1.0)
+
+
+def mean_return(act, episodes=20):
+    import gymnasium
+
+    world, total = gymnasium.make("Pendulum-v1"), 0.0
+    for episode in range(episodes):
+        (seen, _), over = world.reset(seed=episode), False
+        while not over:
+            seen, reward, _, over, _ = world.step(act(seen))
+            total += reward
+    return total / episodes
+
+
+@pytest.mark.slow
+def test_a_crossq_agent_learns_pendulum_and_keeps_its_skill_in_onnx(tmp_path):
+    from sb3_contrib import CrossQ
+
+    def return_of(agent):
+        return mean_return(lambda seen: agent.predict(seen, deterministic=True)[0])
+
+    # A warm-up this short leaves most of the run to renormalization proper.
+    network = {"net_arch": {"pi": [64, 64], "qf": [256, 256]}, "renorm_warmup_steps": 1000}
+    agent = CrossQ("MlpPolicy", "Pendulum-v1", seed=0, device="cpu", policy_kwargs=network)
+    convert(agent.policy)
+    returns = {"untrained": return_of(agent), "trained": return_of(agent.learn(8000))}
+    layers = [module for module in agent.policy.modules() if isinstance(module, BatchRenorm1d)]
+    assert [layer.limits() for layer in layers] == [(3, 5)] * 9
+    agent.save(tmp_path / "agent")
+    loaded = CrossQ.load(tmp_path / "agent", device="cpu")
+    returns["loaded"] = return_of(loaded)
+
+    actor, path = convert(loaded.policy).actor, tmp_path / "actor.onnx"
+    seen = torch.from_numpy(agent.replay_buffer.observations[:8000:50, 0])
+    renorm_onnx.export(actor, (seen,), path, kwargs={"deterministic": True}, input_names=["seen"])
+    result = renorm_onnx.fold(path, inputs=seen.numpy())
+    assert result.verification and len(result.report.folded) == 3
+    session = renorm_onnx.load_session(result.model)
+    returns["folded"] = mean_return(lambda seen: 2 * session.run(None, {"seen": seen[None]})[0][0])
+    print({stage: round(float(value), 2) for stage, value in returns.items()})
+    assert returns["untrained"] < -1000 and returns["trained"] > -250
+    assert [returns["loaded"], returns["folded"]] == pytest.approx([returns["trained"]] * 2, abs=1)
