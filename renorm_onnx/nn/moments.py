@@ -72,7 +72,9 @@ def measure(batch: Batch, *, fused: bool) -> Moments:
     """
     x, mask, group, channel_axes, _ = batch
     x = x.detach() if fused else x
-    if mask is not None:
+    if mask is not None and batch.finite and x.dim() == 2:
+        moments = _of_kept_rows(x, mask)
+    elif mask is not None:
         moments = _masked(widen(x), mask, other_axes(x, channel_axes), batch.finite)
     elif fused and channel_axes == 1 and type(x) is Tensor and (x.is_cpu or x.is_cuda):
         moments = _fused(x)  # Its kernel has no form for fake tensors or other devices.
@@ -118,6 +120,12 @@ def _by_columns(x: Tensor) -> Moments:
     mean = means.mean(1, keepdim=True)
     offsets = means.sub_(mean)
     return Moments(mean.view(-1), variances.addcmul_(offsets, offsets).mean(1))
+
+
+def _of_kept_rows(x: Tensor, mask: Tensor) -> Moments:
+    rows = mask.nonzero()[:, 0]
+    mean, var, _ = _fused(x.index_select(0, rows) if len(rows) else torch.zeros_like(x[:1]))
+    return Moments(mean, var, torch.full_like(mean, len(rows)))
 
 
 def _masked(x: Tensor, mask: Tensor, axes: list[int], finite: bool) -> Moments:

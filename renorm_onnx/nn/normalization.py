@@ -45,11 +45,29 @@ def _is_large_matrix(x: Tensor) -> bool:
     return x.dim() == 2 and x.numel() >= 200_000 and x.shape[1] >= 64 and x.is_cpu
 
 
-class Normalization(torch.autograd.Function):
-    """`by_formula` with a hand-written backward pass, which keeps only x.
+def _suits_kernels(mask: Tensor | None, _: Any, channel_axes: int, finite: bool) -> bool:
+    """PyTorch's kernels know no microbatches, and would spread NaN from the padding."""
+    return channel_axes == 1 and (mask is None or finite)
 
-    PyTorch's batch-norm kernels do the work unless there is a mask or there are microbatches.
-    """
+
+def _map_by_kernel(
+    x: Tensor, scale: Tensor, shift: Tensor, mean: Tensor, var: Tensor, std: Tensor, eps: float
+) -> Tensor:
+    """scale * (x - mean) / std + shift, in one pass."""
+    if _is_large_matrix(x) and x.dtype is std.dtype:
+        gain = scale / std
+        return shift.addcmul(mean, gain, value=-1).addcmul(x, gain)
+    return torch.native_batch_norm(x, scale, shift, mean, var, False, 0.0, eps)[0]
+
+
+def _map_in_place(centred: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+    if centred.dim() == gain.dim() + 1:  # Only along channels is `addcmul` vectorized.
+        return torch.addcmul(shift, centred, gain, out=centred)
+    return centred.mul_(along_channels(gain, centred)).add_(along_channels(shift, centred))
+
+
+class Normalization(torch.autograd.Function):
+    """`by_formula` with a hand-written backward pass, which keeps only x."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, constants: tuple) -> Tensor:
@@ -57,14 +75,9 @@ class Normalization(torch.autograd.Function):
         scale, shift = weight.mul(r), bias.addcmul(weight, d)
         ctx.constants, ctx.scale = constants, scale
         ctx.save_for_backward(x, weight)
-        if layout[0] is not None or r.dim() > 1:
-            y = _centred(Batch(x, *layout), mean)
-            gain, shift = along_channels(scale / std, x), along_channels(shift, x)
-            return y.mul_(gain).add_(shift).to(x.dtype)
-        if _is_large_matrix(x) and x.dtype is std.dtype:
-            gain = scale / std
-            return shift.addcmul_(mean, gain, value=-1).addcmul(x, gain)
-        return torch.native_batch_norm(x, scale, shift, mean, var, False, 0.0, eps)[0]
+        if _suits_kernels(*layout):
+            return _map_by_kernel(x, scale, shift, mean, var, std, eps)
+        return _map_in_place(_centred(Batch(x, *layout), mean), scale / std, shift).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,12 +90,9 @@ class Normalization(torch.autograd.Function):
                 return _differentiable_backward(grad, Batch(x, *layout), weight, r, d, eps)
             scale = weight * r
 
-        if layout[0] is None and r.dim() == 1:
-            grad, x, wanted = (
-                plain_strides(grad),
-                plain_strides(x),
-                (needs_x and is_plain, True, True),
-            )
+        if _suits_kernels(*layout):
+            grad, x = plain_strides(grad), plain_strides(x)
+            wanted = needs_x and is_plain, True, True
             grad_x, grad_scale, grad_shift = _batch_norm_backward(
                 grad, x, scale, None, None, mean, std.reciprocal(), True, eps, wanted
             )
@@ -102,11 +112,9 @@ class Normalization(torch.autograd.Function):
             else:
                 slope, offset = sums.mul_((-gain / counts).where(counts > 1, 0.0))
             if centred is None:
-                grad_x = torch.native_batch_norm(x, slope, offset, mean, var, False, 0.0, eps)[0]
+                grad_x = _map_by_kernel(x, slope, offset, mean, var, std, eps)
             else:
-                grad_x = centred.mul_(along_channels(slope / std, x)).add_(
-                    along_channels(offset, x)
-                )
+                grad_x = _map_in_place(centred, slope / std, offset)
             if mask is not None:
                 grad_x.mul_(mask.to(grad_x.dtype))
             grad_x.addcmul_(grad, along_channels(gain, x))

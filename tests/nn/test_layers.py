@@ -89,10 +89,15 @@ def test_one_image_with_its_channels_moved_to_the_back_afterwards():
     assert_exact(outcome(layer, run, x), outcome(paper, run, x))
 
 
-def test_a_large_matrix():
+@pytest.mark.parametrize("kept", [None, 0, 1, 2, 300])
+def test_a_large_matrix(kept):
     layer, x = random_layer(512, TIGHT), batch(400, 512)
-    paper = Paper(layer)
-    assert_exact(outcome(layer, call, x), outcome(paper, call, x))
+    paper, mask = Paper(layer), None if kept is None else torch.randperm(400) < kept
+
+    def run(model, x):
+        return model(x, mask)
+
+    assert_exact(outcome(layer, run, x), outcome(paper, run, x))
 
 
 def test_the_warm_up_trains_as_batchnorm():

@@ -9,19 +9,24 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
+from sb3_contrib.common.torch_layers import BatchRenorm1d as Sb3Layer
 from torch import Tensor, nn
 from torch import distributed as dist
+from torchrl.modules import BatchRenorm1d as TorchRlLayer
 
 import models
-from renorm_onnx.nn import BatchRenorm, Schedule, SyncBatchRenorm
+from models.counting import kernels_of_a_step
+from renorm_onnx.nn import BatchRenorm, Schedule, SyncBatchRenorm, functional
 from tools.benchmarks.harness import Table, medians
 
 SHAPES = [
     (32, 64),
     (256, 256),
     (256, 2048),
+    (640, 1536),
     (1024, 1024),
     (8, 16, 8, 8),
     (32, 32, 14, 14),
@@ -30,6 +35,7 @@ SHAPES = [
     (32, 64, 28, 28),
 ]
 OPTION_SHAPES = [(32, 64), (256, 2048), (32, 64, 28, 28)]
+COMPILED_SHAPES = [(32, 64), (256, 2048), (2, 256, 14, 14), (32, 64, 28, 28)]
 SCHEDULE = Schedule.constant()
 ROUNDS = 15
 
@@ -62,10 +68,32 @@ def _micros(seconds: float) -> str:
     return f"{seconds * 1e6:,.0f}"
 
 
-def against_peers() -> Table:
-    from sb3_contrib.common.torch_layers import BatchRenorm1d as Sb3Layer
-    from torchrl.modules import BatchRenorm1d as TorchRlLayer
+def operator_counts() -> Table:
+    table = Table(
+        "Operators in a step",
+        "What PyTorch dispatches for forward plus backward, leaving out views and allocations. On "
+        "an accelerator each is at least one kernel launch, and each read makes the host wait. "
+        "Counted on a CPU, with our layer sent down the branch that CUDA tensors take.",
+        ["Layer", "Training", "of which reads to the host", "Eval mode"],
+    )
+    layers = {
+        "nn.BatchNorm": nn.BatchNorm1d(64),
+        "ours": BatchRenorm(64),
+        "ours, constant limits": BatchRenorm(64, schedule=SCHEDULE),
+        "ours, microbatches of 4": BatchRenorm(64, microbatch_size=4),
+        "torchrl, past its warm-up": TorchRlLayer(64, warmup_steps=0),
+        "sb3-contrib, past its warm-up": Sb3Layer(64, warmup_steps=0),
+    }
+    x = torch.randn(32, 64)
+    with mock.patch.object(functional, "is_accelerated", lambda _: True):
+        for name, layer in layers.items():
+            training, frozen = (kernels_of_a_step(layer.train(mode), x) for mode in (True, False))
+            reads = sum("local_scalar" in kernel for kernel in training)
+            table.rows.append([name, *map(str, (len(training), reads, len(frozen)))])
+    return table
 
+
+def against_peers() -> Table:
     table = Table(
         "Training layer, forward plus backward",
         "Median microseconds on one thread, float32, past any warm-up, with gradients for the "
@@ -117,6 +145,7 @@ def options() -> Table:
             "bfloat16 autocast": (_step(ours(), half, autocast=True), "half"),
             "mask": (_step(ours(), x, mask), "plain"),
             "microbatches of 4": (_step(ours(4), x), "plain"),
+            "microbatches of 16": (_step(ours(16), x), "plain"),
         }
         baselines = {
             "plain": _step(_batchnorm(shape), x),
@@ -128,6 +157,23 @@ def options() -> Table:
             ratio = seconds[name] / seconds[baseline]
             cells.setdefault(name, []).append(f"{_micros(seconds[name])} ({ratio:.2f}x)")
     table.rows = [[name, *row] for name, row in cells.items()]
+    return table
+
+
+def compiled() -> Table:
+    table = Table(
+        "Under torch.compile",
+        "Forward plus backward in median microseconds on one thread, each layer compiled by "
+        "itself with Inductor for a fixed shape. Ours has its default arguments.",
+        ["Shape", "Ours", "nn.BatchNorm", "Ratio"],
+    )
+    for shape in COMPILED_SHAPES:
+        torch.compiler.reset()
+        x, layers = torch.randn(shape), {"ours": BatchRenorm(shape[1]), "bn": _batchnorm(shape)}
+        for layer in layers.values():
+            layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=False)
+        ours, theirs = _time({n: _step(layer, x) for n, layer in layers.items()}, shape).values()
+        table.rows.append([_name(shape), _micros(ours), _micros(theirs), f"{ours / theirs:.2f}x"])
     return table
 
 
@@ -203,6 +249,6 @@ def run() -> list[Table]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
-        return [against_peers(), options(), sync(), resnet()]
+        return [operator_counts(), against_peers(), options(), compiled(), sync(), resnet()]
     finally:
         torch.set_num_threads(threads)
