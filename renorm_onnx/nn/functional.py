@@ -1,7 +1,7 @@
 """The training pass: y = weight * ((x - mean) / std * r + d) + bias, with r and d constant.
 
 That is batch normalization with the scale weight * r and the shift weight * d + bias, so it runs
-on PyTorch's batch-norm kernels and keeps only x for the backward pass. Compilers and torch.func
+on PyTorch's batch-norm kernels and keeps only x for the backward pass. Tracers and torch.func
 get the formula itself. Nothing here knows the layer.
 """
 
@@ -110,6 +110,8 @@ def _normalize(
             r, d, _ = step(fixed, running, rule, TRACED)
         elif torch.compiler.is_compiling():
             r, d = compiled_step(fixed, running, rule)
+            if moments.counts is None and channel_axes == 1:  # Its backward compiles leaner.
+                return _by_batch_norm(x, weight * r, bias + weight * d, rule.eps)
         else:
             r, d, _ = once(caller, step, fixed, running, rule, TRACED)
         return by_formula(batch, weight, bias, r, d, moments, rule.eps)
@@ -124,5 +126,9 @@ def _normalize(
         return Normalization.apply(x, weight, bias, (batch[1:], r, d, moments, std, rule.eps))
     # PyTorch's own layer measures x once more, but it brings cuDNN and needs no Python backward.
     scale, offset = torch_internals.foreach("mul")([weight, weight], [r, d])
+    return _by_batch_norm(x, scale, bias + offset, rule.eps)
+
+
+def _by_batch_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     cudnn = torch.backends.cudnn.enabled
-    return torch.batch_norm(x, scale, bias + offset, None, None, True, 0.0, rule.eps, cudnn)
+    return torch.batch_norm(x, scale, shift, None, None, True, 0.0, eps, cudnn)

@@ -81,8 +81,10 @@ def measure(batch: Batch, *, fused: bool) -> Moments:
     elif fused and x.is_cpu:
         moments = _in_two_passes(widen(x), other_axes(x, channel_axes))
     else:
-        var, mean = torch.var_mean(widen(x), other_axes(x, channel_axes), correction=0)
-        moments = Moments(mean, var)
+        # Spelled as in PyTorch's batch norm, so that a compiler sees one reduction in the two.
+        axes = other_axes(x, channel_axes)
+        var, mean = torch.var_mean(widen(x), axes, correction=0, keepdim=True)
+        moments = Moments(mean.squeeze(axes), var.squeeze(axes))
     if group is not None:
         moments = _across_processes(moments, x, group)
     mean, var, counts = moments

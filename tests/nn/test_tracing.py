@@ -80,6 +80,18 @@ def test_one_compiled_module_serves_calls_inside_and_outside_a_checkpoint():
     assert_trains_alike(network(), run, lambda model, x: model(model(model(x))))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_compiled_layer_takes_images_of_any_size_and_half_types(backend, dtype):
+    layer = random_layer(dtype=torch.float32)
+    twin, run = copy.deepcopy(layer), torch.compile(call, fullgraph=True, backend=backend)
+    for shape in ((3, 4, 5, 5), (2, 4, 3, 6), (1, 4, 1, 1)):
+        x = torch.randn(shape, dtype=dtype)
+        actual, expected = outcome(layer, run, x), outcome(twin, call, x)
+        room = 100 * torch.finfo(dtype).eps if dtype is torch.float32 else 0.05
+        torch.testing.assert_close(actual, expected, rtol=room, atol=room)
+
+
 def test_the_compiler_sees_all_the_arithmetic():
     operators = set()
 
