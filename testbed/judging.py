@@ -8,17 +8,43 @@ import onnx.inliner
 import onnxruntime as ort
 
 import renorm_onnx
-from renorm_onnx.graph.walk import nested_nodes
+from renorm_onnx.graph.walk import all_tensors, nested_nodes
 
 TOLERANCE = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-9}
+INTEGER_KERNELS = 0.1  # Optimized QDQ layers round their bias, which moves a code here and there.
+GROWTH, SPARE_BYTES = 1.01, 2048  # In a tiny file, a few names are more than 1%.
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
-def run(model, feed):
+class Mismatch(AssertionError):
+    """The folded model computes other values on `feed`. `source` is the session that it missed."""
+
+    def __init__(self, message, source, feed, name, error):
+        super().__init__(message)
+        self.source, self.feed, self.name, self.error = source, feed, name, error
+
+
+def session(model, optimize=False):
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return ort.InferenceSession(model.SerializeToString(), options).run(None, feed)
+    options.enable_cpu_mem_arena = False  # Setting one up takes longer than a run.
+    # By default, a MatMul with quantized weights rounds its other operand to int8.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    return ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+
+
+def run(model, feed, optimize=False):
+    return session(model, optimize).run(None, feed)
+
+
+def attempt(function, *args):
+    """The result, or None if the source model is not up to it."""
+    try:
+        return function(*args)
+    except Exception:  # onnxruntime's errors share no narrower base class.
+        return None
 
 
 def operators(model):
@@ -26,28 +52,149 @@ def operators(model):
     return Counter(node.op_type for node in nested_nodes(inlined.graph.node))
 
 
+def relative_error(want, got):
+    """The largest difference over the largest value, or over 1. Only finite values count."""
+    if (want.dtype, want.shape) != (got.dtype, got.shape):
+        return np.inf
+    finite = np.isfinite(want)
+    want, got = want[finite].astype(np.float64), got[finite]
+    error = np.abs(want - got).max(initial=0) / np.abs(want).max(initial=1)
+    return np.inf if np.isnan(error) else error
+
+
+def is_close(want, got, slack=0):
+    return relative_error(want, got) <= max(TOLERANCE.get(want.dtype.name, 0), slack)
+
+
 def assert_close(expected, actual):
     for want, got in zip(expected, actual, strict=True):
         assert (want.dtype, want.shape) == (got.dtype, got.shape)
-        wide = want.astype(np.float64)
-        error = np.abs(wide - got).max(initial=0) / np.abs(wide).max(initial=1)
-        assert error <= TOLERANCE[want.dtype.name], f"relative error {error:.2g}"
+        assert (np.isfinite(want) == np.isfinite(got)).all(), "relative error inf"
+        assert is_close(want, got), f"relative error {relative_error(want, got):.2g}"
 
 
-def judge(model, feed, expected=None):
-    """Fold `model`, check all that every fold promises, and return the result."""
+def judge(model, feed, expected=None, **options):
+    """Fold `model` with `options`, check all that every fold promises, and return the result.
+
+    `expected` stands in for the outputs of `model` on `feed`.
+    """
     before = model.SerializeToString()
-    result = renorm_onnx.fold(model, verify=False)
+    result = renorm_onnx.fold(model, verify=False, **options)
     folded = result.model
-    assert model.SerializeToString() == before
-    onnx.checker.check_model(folded, full_check=True)
-    assert_close(run(model, feed) if expected is None else expected, run(folded, feed))
-    assert folded.graph.output == model.graph.output
-    assert folded.graph.input == model.graph.input or model.ir_version < 4
-    old, new = operators(model), operators(folded)
-    assert [old[op] for op in LAYERS] == [new[op] for op in LAYERS]
-    assert bool(old["DequantizeLinear"]) == bool(new["DequantizeLinear"])
-    assert all(node.domain != "ai.renorm" for node in nested_nodes(folded.graph.node))
-    assert renorm_onnx.fold(model, verify=False).model == folded, "not deterministic"
-    assert renorm_onnx.fold(folded, verify=False).model == folded, "not idempotent"
+    assert model.SerializeToString() == before, "the source was changed"
+    if expected is not None:
+        assert_close(expected, run(folded, feed))
+    if folded != model and not options.get("eval_mode"):
+        _check_values(model, folded, feed, must_run=expected is None)
+    _check_form(model, folded, options)
+    report = renorm_onnx.inspect(model, **options)
+    assert report.to_dict() == result.report.to_dict(), "inspect disagrees with fold"
+    assert renorm_onnx.fold(model, verify=False, **options).model == folded, "not deterministic"
+    assert renorm_onnx.fold(folded, verify=False, **options).model == folded, "not idempotent"
     return result
+
+
+def _check_form(model, folded, options):
+    try:
+        onnx.checker.check_model(folded, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        was_valid = attempt(lambda: onnx.checker.check_model(model, full_check=True) or True)
+        assert not was_valid, f"the checker refuses it: {error}"
+    assert folded.graph.output == model.graph.output, "other outputs"
+    if model.ir_version >= 4 and not options.get("constant_weights"):
+        assert folded.graph.input == model.graph.input, "other inputs"
+    sizes = model.ByteSize(), folded.ByteSize()
+    assert sizes[1] <= GROWTH * sizes[0] + SPARE_BYTES, f"the file grows: {sizes}"
+    old, new = ([counts[op] for op in LAYERS] for counts in map(operators, (model, folded)))
+    assert sum(new) <= sum(old) if options.get("merge", True) else new == old, "other layers"
+    assert _has_codes(folded) == _has_codes(model), "quantized weights were widened"
+    assert all(node.domain != "ai.renorm" for node in nested_nodes(folded.graph.node)), "our node"
+
+
+def _has_codes(model):
+    codes = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    return any(t.data_type in codes and len(t.dims) > 1 for t in all_tensors(model))
+
+
+def _check_values(model, folded, feed, must_run):
+    """Whatever the source computes, at any size that it takes, the result has to compute."""
+    plain = session(model) if must_run else attempt(session, model)
+    if plain is None:
+        return
+    names = [output.name for output in model.graph.output]
+    feeds = [feed, *other_sizes(model, feed)]
+    truths = [plain.run(names, feed), *(attempt(plain.run, names, other) for other in feeds[1:])]
+    trials = [(f, truth) for f, truth in zip(feeds, truths, strict=True) if truth is not None]
+    candidate = session(folded)
+    for trial, truth in trials:
+        _compare("optimizer off", plain, candidate, names, trial, truth)
+
+    is_qdq = any(node.op_type == "QuantizeLinear" for node in nested_nodes(model.graph.node))
+    slack = INTEGER_KERNELS if is_qdq else 0
+    if optimized := attempt(session, model, True):
+        candidate = session(folded, True)
+        for trial, truth in trials:  # Only where the optimizer gets the source right.
+            own = attempt(optimized.run, names, trial)
+            if own and all(is_close(*pair, slack) for pair in zip(truth, own, strict=True)):
+                _compare("optimizer on", plain, candidate, names, trial, truth, slack)
+
+    # As outputs, half-precision tensors are also rounded, which onnxruntime otherwise skips.
+    old, new = _activations(model), _activations(folded)
+    kept = [name for name in new if name in old]
+    exposed = attempt(session, _exposing(model, old))
+    if kept and exposed and (truth := attempt(exposed.run, kept, feed)):
+        _compare("inner tensor", exposed, session(_exposing(folded, new)), kept, feed, truth)
+
+
+def _compare(what, source, candidate, names, feed, truth, slack=0):
+    # A tensor that was widened is no more exact than the inputs.
+    slack = max([slack, *(TOLERANCE.get(value.dtype.name, 0) for value in feed.values())])
+    for name, want, got in zip(names, truth, candidate.run(names, feed), strict=True):
+        if isinstance(want, np.ndarray) and want.dtype != object and not is_close(want, got, slack):
+            error, shapes = relative_error(want, got), [value.shape for value in feed.values()]
+            message = f"{what}: relative error {error:.2g} in {name}, inputs {shapes}"
+            raise Mismatch(message, source, feed, name, error)
+
+
+def other_sizes(model, feed):
+    """Feeds in which the free axes have other sizes: all at once, and then each alone."""
+    dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    symbols = {
+        name: [
+            None if d.HasField("dim_value") else d.dim_param or (name, i)
+            for i, d in enumerate(dims[name])
+        ]
+        for name in feed
+    }
+    free = list(dict.fromkeys(s for axes in symbols.values() for s in axes if s))
+    changes = [dict.fromkeys(free, step) for step in (1, 4)] if len(free) > 1 else []
+    changes += [{symbol: step} for symbol in free for step in (3, -1, -99)]
+    for change in changes:
+        shapes = {
+            name: [
+                max(1, size + change.get(s, 0))
+                for size, s in zip(value.shape, symbols[name], strict=False)
+            ]
+            for name, value in feed.items()
+        }
+        yield {name: np.resize(value, shapes[name] or value.shape) for name, value in feed.items()}
+
+
+def _activations(model):
+    """The main graph's tensors that depend on an input."""
+    graph = model.graph
+    live = {info.name for info in graph.input} - {tensor.name for tensor in graph.initializer}
+    found = {}
+    for node in graph.node:
+        if any(name in live for inner in nested_nodes([node]) for name in inner.input):
+            found |= dict.fromkeys(filter(None, node.output))
+            live.update(filter(None, node.output))
+    return found
+
+
+def _exposing(model, names):
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(model)
+    outputs = {info.name for info in model.graph.output}
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=n) for n in names if n not in outputs)
+    return exposed

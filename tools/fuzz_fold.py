@@ -2,38 +2,60 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import re
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
 import click
-from rich.progress import track
+import onnx
 
-from testbed.judging import judge, run
+from testbed import fuzzing
+from testbed.judging import LAYERS, operators
 from testbed.random_graphs import random_model
 
 
-@click.command(help="Fold random graphs and compare their outputs with the originals'.")
+def _trial(seed: int) -> tuple[str, Counter[str]]:
+    model, feed = random_model(seed)
+    verdict, result = fuzzing.trial(model, feed, **fuzzing.options_for(seed))
+    if result is None:
+        return verdict, Counter()
+    gone = operators(model)
+    gone.subtract(operators(result.model))
+    merged = sum(gone[op] for op in LAYERS)
+    return verdict, Counter({"norms folded": len(result.report.folded), "layers merged": merged})
+
+
+def _show_shrunk(seed: int) -> None:
+    model, _, verdict = fuzzing.shrink(*random_model(seed), **fuzzing.options_for(seed))
+    text = onnx.printer.to_text(model)
+    print(f"seed {seed}: {verdict}", re.sub(r"(\{[-\d.,e]{60})[-\d.,e]+", r"\1...", text), sep="\n")
+
+
+@click.command(help="Fold random graphs and judge each result. Given SEEDS, shrink their faults.")
+@click.argument("seeds", nargs=-1, type=int)
 @click.option("--graphs", default=20_000, show_default=True)
 @click.option("--first-seed", default=0, show_default=True)
-def main(graphs: int, first_seed: int) -> None:
-    totals: Counter[str] = Counter()
-    for seed in track(range(first_seed, first_seed + graphs), "folding"):
-        model, feed = random_model(seed)
-        try:
-            expected = run(model, feed)
-        except Exception:  # onnxruntime's errors share no narrower base class.
-            totals["graphs that onnxruntime cannot run"] += 1
-            continue
-        totals["graphs judged"] += 1
-        try:
-            report = judge(model, feed, expected).report
-        except Exception as error:
-            totals["failures"] += 1
-            print(f"seed {seed}: {type(error).__name__}: {str(error)[:200]}")
-        else:
-            totals.update(f"norms {entry.status}" for entry in report.entries)
-    print(", ".join(f"{count} {what}" for what, count in sorted(totals.items())))
-    sys.exit(bool(totals["failures"]))
+@click.option("--jobs", default=os.cpu_count(), show_default=True, help="Processes to use.")
+def main(seeds: tuple[int, ...], graphs: int, first_seed: int, jobs: int) -> None:
+    for seed in seeds:
+        _show_shrunk(seed)
+    if seeds:
+        return
+    totals: Counter[str] = Counter(faults=0)
+    chosen = range(first_seed, first_seed + graphs)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for seed, (verdict, work) in zip(
+            chosen, pool.map(_trial, chosen, chunksize=20), strict=True
+        ):
+            is_fault = verdict not in (fuzzing.RIGHT, fuzzing.UNRUNNABLE, fuzzing.UNSTABLE)
+            totals.update({"faults" if is_fault else verdict: 1, **work})
+            if is_fault or verdict == fuzzing.UNSTABLE:
+                print(f"seed {seed}: {verdict}", flush=True)
+    print(", ".join(f"{what}: {count:,}" for what, count in totals.items()))
+    sys.exit(bool(totals["faults"]))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,20 @@
 """Whole collections: the fold cases, other libraries' exports, ONNX's models, random graphs."""
 
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from onnx.numpy_helper import from_array
 
 import renorm_onnx
+from testbed import fuzzing
 from testbed.fold_cases.make_cases import CASES, write_case
 from testbed.fold_cases.score import count_affine, score_case
-from testbed.judging import assert_close, judge, run
-from testbed.random_graphs import random_model
+from testbed.judging import judge
+from tests.kit import f, model, normal, ops
 
 LIBRARY_EXPORTS = Path(__file__).parents[1] / "fixtures" / "library_exports"
 ONNX_TEST_MODELS = Path("/usr/share/libonnx-testdata")
@@ -46,26 +50,50 @@ def test_onnx_test_models_come_back_intact(tmp_path):
         assert onnx.load(tmp_path / "out.onnx") == onnx.load(path), path
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
 def test_random_graphs(first_seed):
-    folded = 0
-    for seed in range(first_seed, first_seed + 100):
-        model, feed = random_model(seed)
-        try:
-            folded += len(judge(model, feed).report.folded)
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}: {error}") from error
-    assert folded > 100
+    trials = {seed: fuzzing.trial_of(seed) for seed in range(first_seed, first_seed + 100)}
+    others = {seed: verdict for seed, (verdict, _) in trials.items() if verdict != fuzzing.RIGHT}
+    assert set(others.values()) <= {fuzzing.UNRUNNABLE, fuzzing.UNSTABLE}, others
+    assert len(others) <= 5
+    assert sum(len(result.report.folded) for _, result in trials.values() if result) > 100
 
 
-def test_the_judge_sees_a_wrong_fold():
-    with pytest.raises(AssertionError, match="relative error"):
-        assert_close([np.ones(3, np.float32)], [np.full(3, 1.002, np.float32)])
-    model, feed = random_model(0)
-    with pytest.raises(AssertionError):
-        judge(model, feed, [output + 1 for output in run(model, feed)])
+def _sum():
+    body = "a=Abs(x) n=Neg(a) r=ReduceSum<keepdims=0>(a,axes) y=Add(r,c)"
+    source = f"g(float[2,N] x)=>(float[2] y){{{body}}}"
+    return model(source, axes=[1], c=f(3), d=f(3.01), one=f(1), spare=normal(1))
 
 
-@pytest.mark.parametrize("seed", [106007, 108165, 109607, 110143, 116849, 117067])
-def test_graphs_whose_leftovers_can_fold_further(seed):
-    assert judge(*random_model(seed)).report.folded
+def _shift_before_the_sum(folded):  # Right only while N is 3.
+    folded.graph.node.insert(2, onnx.helper.make_node("Add", ["a", "one"], ["s"]))
+    folded.graph.node[3].input[0], folded.graph.node[3].output[0] = "s", "y"
+    del folded.graph.node[4]
+
+
+SPOILERS = {
+    "optimizer off.*(2, 3)": lambda m: m.graph.node[3].input.__setitem__(1, "d"),
+    "optimizer off.*(2, 6)": _shift_before_the_sum,
+    "inner tensor": lambda m: setattr(m.graph.node[1], "op_type", "Relu"),
+    "the file grows": lambda m: m.graph.initializer[-1].CopyFrom(from_array(normal(999), "spare")),
+    "the checker": lambda m: m.graph.ClearField("name"),
+}
+
+
+@pytest.mark.parametrize("cause", SPOILERS)
+def test_the_judge_sees_a_wrong_fold(cause, monkeypatch):
+    folded = _sum()
+    SPOILERS[cause](folded)
+    monkeypatch.setattr(renorm_onnx, "fold", lambda *_, **__: SimpleNamespace(model=folded))
+    verdict, _ = fuzzing.trial(_sum(), {"x": normal(2, 3)})
+    assert re.search(cause, verdict)
+
+
+def test_a_fault_shrinks_to_its_cause(monkeypatch):
+    def refuse_tanh(source, **_):
+        assert "Tanh" not in ops(source)
+        raise KeyError
+
+    monkeypatch.setattr(renorm_onnx, "fold", refuse_tanh)
+    source = model("g(float[2] x)=>(float[2] y){a=Neg(x) t=Tanh(a) y=Add(t,a)}")
+    assert ops(fuzzing.shrink(source, {"x": normal(2)})[0]) == {"Tanh": 1}

@@ -1,0 +1,118 @@
+"""One trial of the fold on a random graph, and shrinking a graph on which it fails."""
+
+import re
+
+import numpy as np
+import onnx
+
+from renorm_onnx.graph.walk import nested_nodes
+from testbed.judging import Mismatch, attempt, judge, relative_error, run
+from testbed.random_graphs import random_model
+
+RIGHT, UNRUNNABLE, UNSTABLE = "right", "not runnable", "unstable"
+
+
+def options_for(seed):
+    return {"merge": False} if seed % 5 == 4 else {}
+
+
+def trial(model, feed, **options):
+    """The verdict and the fold's result. A verdict that is none of the three above is a fault."""
+    if attempt(run, model, feed) is None:
+        return UNRUNNABLE, None
+    try:
+        return RIGHT, judge(model, feed, **options)
+    except Exception as error:  # A crash of the fold is a fault like any other.
+        if isinstance(error, Mismatch) and _is_unstable(error):
+            return UNSTABLE, None
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}", None
+
+
+def trial_of(seed):
+    return trial(*random_model(seed), **options_for(seed))
+
+
+def _is_unstable(mismatch):
+    """Whether the source moves as far when the last bits of its inputs change.
+
+    Whole numbers stay as they are, since a model may rely on their being exact.
+    """
+    rng, names = np.random.default_rng(0), [mismatch.name]
+
+    def nudged(x):
+        if x.dtype.kind != "f":
+            return x
+        bits = 2 if x.dtype == np.float16 else 8
+        noise = bits * np.finfo(x.dtype).eps * rng.uniform(-1, 1, x.shape)
+        return np.where(x == np.round(x), x, x * (1 + noise)).astype(x.dtype)
+
+    (want,) = mismatch.source.run(names, mismatch.feed)
+    for _ in range(16):
+        (moved,) = mismatch.source.run(names, {k: nudged(x) for k, x in mismatch.feed.items()})
+        if 2 * relative_error(want, moved) >= mismatch.error:
+            return True
+    return False
+
+
+def shrink(model, feed, **options):
+    """A smaller model with the same kind of fault, its inputs and its verdict."""
+
+    def kind(verdict):
+        return re.sub(r"\d.*", "", verdict)
+
+    verdict = trial(model, feed, **options)[0]
+    while True:
+        for smaller, inputs in _reductions(model, feed):
+            found = trial(smaller, inputs, **options)[0]
+            if kind(found) == kind(verdict):
+                model, feed, verdict = smaller, inputs, found
+                break
+        else:
+            return model, feed, verdict
+
+
+def _reductions(model, feed):
+    """Each way to end the graph earlier, to start it later, or to skip one node."""
+    graph, info = model.graph, onnx.helper.make_tensor_value_info
+    names = [name for node in graph.node for name in node.output[:1]]
+    probe = _edited(model, outputs=[onnx.ValueInfoProto(name=name) for name in names])
+    values = dict(zip(names, attempt(run, probe, feed) or (), strict=False))
+    types = {k: onnx.helper.np_dtype_to_tensor_dtype(v.dtype) for k, v in values.items()}
+    candidates = [
+        *({"outputs": [info(k, types[k], [None] * v.ndim)]} for k, v in values.items()),
+        *({"start": info(k, types[k], values[k].shape)} for k in reversed(values)),
+        *({"skip": (node.output[0], x)} for node in graph.node for x in node.input[:2]),
+        {"annotated": False},
+    ]
+    for candidate in candidates:
+        smaller = _edited(model, **candidate)
+        sizes = [(len(m.graph.node), len(m.graph.value_info)) for m in (smaller, model)]
+        if sizes[0] < sizes[1]:
+            yield smaller, {i.name: (values | feed)[i.name] for i in smaller.graph.input}
+
+
+def _edited(model, outputs=None, start=None, skip=None, annotated=True):
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    graph, outputs = result.graph, outputs or model.graph.output
+    for node in nested_nodes(graph.node) if skip else ():
+        node.input[:] = [skip[1] if name == skip[0] else name for name in node.input]
+    needed, nodes = {output.name for output in outputs}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output) and not (start and start.name in node.output):
+            nodes.insert(0, node)
+            needed.update(name for inner in nested_nodes([node]) for name in inner.input)
+    inputs = [*graph.input, *[start] * bool(start)]
+    annotations = [
+        v for v in graph.value_info if annotated and v.name != getattr(start, "name", "")
+    ]
+    kept = [
+        [v for v in field if v.name in needed] for field in (inputs, graph.initializer, annotations)
+    ]
+    graph.CopyFrom(
+        onnx.helper.make_graph(nodes, "g", kept[0], outputs, kept[1], value_info=kept[2])
+    )
+    called = {node.op_type for node in nested_nodes(graph.node)}
+    del result.functions[:]
+    result.functions.extend(f for f in model.functions if f.name in called)
+    return result
