@@ -58,7 +58,7 @@ def shrink(model, feed, **options):
     """A smaller model with the same kind of fault, its inputs and its verdict."""
 
     def kind(verdict):
-        return re.sub(r"\d.*", "", verdict)
+        return re.sub(r"[\d(\[{].*", "", verdict)
 
     verdict = trial(model, feed, **options)[0]
     while True:

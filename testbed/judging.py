@@ -84,8 +84,8 @@ def judge(model, feed, expected=None, **options):
     assert model.SerializeToString() == before, "the source was changed"
     if expected is not None:
         assert_close(expected, run(folded, feed))
-    if folded != model and not options.get("eval_mode"):
-        _check_values(model, folded, feed, must_run=expected is None)
+    if folded != model and (expected is None or _computes(model, feed, expected)):
+        _check_values(model, folded, feed)
     _check_form(model, folded, options)
     report = renorm_onnx.inspect(model, **options)
     assert report.to_dict() == result.report.to_dict(), "inspect disagrees with fold"
@@ -116,11 +116,14 @@ def _has_codes(model):
     return any(t.data_type in codes and len(t.dims) > 1 for t in all_tensors(model))
 
 
-def _check_values(model, folded, feed, must_run):
+def _computes(model, feed, expected):
+    outputs = attempt(run, model, feed)
+    return outputs is not None and all(map(is_close, expected, outputs))
+
+
+def _check_values(model, folded, feed):
     """Whatever the source computes, at any size that it takes, the result has to compute."""
-    plain = session(model) if must_run else attempt(session, model)
-    if plain is None:
-        return
+    plain = session(model)
     names = [output.name for output in model.graph.output]
     feeds = [feed, *other_sizes(model, feed)]
     truths = [plain.run(names, feed), *(attempt(plain.run, names, other) for other in feeds[1:])]

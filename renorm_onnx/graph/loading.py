@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import mmap
 import os
@@ -20,10 +21,11 @@ from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.files import identify, reading
 from renorm_onnx.graph.external import DataFolder
 from renorm_onnx.graph.model import INLINE_ELEMENTS, Model
-from renorm_onnx.graph.storage import Embedded, Storage
+from renorm_onnx.graph.storage import Array, Embedded, Storage
 from renorm_onnx.graph.walk import TOO_DEEP, all_nodes, all_tensors
+from renorm_onnx.graph.wire import lift_weights
 
-__all__ = ["Source", "load", "read_proto", "text_format"]
+__all__ = ["Source", "load", "text_format"]
 
 Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | gs.Graph | Model
 
@@ -44,9 +46,10 @@ def load(source: Source) -> Model:
 def _load(source: Source) -> Model:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
-        return _split(read_proto(path), str(path), path)
+        proto, lifted = _read(path)
+        return _split(proto, str(path), path, lifted)
     if isinstance(source, gs.Graph):
-        return _split(_export(source), "the graph", None)
+        return _split(_export(source), "the graph", None, {})
     if not isinstance(source, onnx.ModelProto):
         raise InputError(
             "expected a path, an onnx.ModelProto or a graphsurgeon Graph, "
@@ -54,7 +57,7 @@ def _load(source: Source) -> Model:
         )
     if not source.HasField("graph"):
         raise InputError("the model has no graph")
-    return _split(source, "the model", None)
+    return _split(source, "the model", None, {})
 
 
 def text_format(path: Path) -> str | None:
@@ -63,18 +66,18 @@ def text_format(path: Path) -> str | None:
     return None if name == "protobuf" else name
 
 
-def read_proto(path: Path) -> onnx.ModelProto:
-    """The model in a file, without its external data."""
+def _read(path: Path) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    """The model in a file, and the raw data that was lifted from it, by initializer."""
     with reading(path) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         head = content[:512]
         is_binary = head.startswith(b"\x08")  # The tag of a model's first field.
         if not is_binary and (form := text_format(path)) and not identify(head):
-            proto = _parse_text(content, form, path)
+            proto, lifted = _parse_text(content, form, path), dict[int, Array]()
         else:
-            proto = _parse(content)
+            proto, lifted = _parse(content)
     # A file cut between two fields still parses. The opsets follow the graph.
     if proto.HasField("graph") and (proto.opset_import or 0 < proto.ir_version < 3):
-        return proto
+        return proto, lifted
     if kind := identify(head):
         advice = "; `renorm-onnx export` makes one from it" if "checkpoint" in kind else ""
         cause = kind if ";" in kind else f"{kind}, not an ONNX model{advice}"
@@ -87,16 +90,15 @@ def read_proto(path: Path) -> onnx.ModelProto:
     raise InputError(f"{path}: the file is {cause}")
 
 
-def _parse(content: mmap.mmap) -> onnx.ModelProto:
-    proto = onnx.ModelProto()
+def _parse(content: mmap.mmap) -> tuple[onnx.ModelProto, dict[int, Array]]:
     try:
-        with memoryview(content) as view:
-            proto.ParseFromString(view if len(view) <= onnx.checker.MAXIMUM_PROTOBUF else b"")
-    except DecodeError as error:
+        if len(content) <= onnx.checker.MAXIMUM_PROTOBUF:
+            skeleton, lifted = lift_weights(content)
+            return onnx.ModelProto.FromString(skeleton), lifted
+    except (DecodeError, IndexError) as error:
         if "MaxDepth" in str(error):
             raise
-        proto.Clear()
-    return proto
+    return onnx.ModelProto(), {}
 
 
 def _parse_text(content: mmap.mmap, form: str, path: Path) -> onnx.ModelProto:
@@ -129,50 +131,55 @@ def _copy_without(source: Any, target: Any, skipped: str) -> None:
             getattr(target, field.name).MergeFrom(value)
 
 
-def _split(whole: onnx.ModelProto, label: str, path: Path | None) -> Model:
+def _split(
+    whole: onnx.ModelProto, label: str, path: Path | None, lifted: dict[int, Array]
+) -> Model:
+    """`whole` is not changed. The skeleton is a new message, or it would hold on to the weights."""
     _check_our_nodes(whole, label)
     model = Model(onnx.ModelProto(), label, None if path and text_format(path) else path, [], path)
     folder = DataFolder(path) if path else None
 
-    def detach(tensor: TensorProto) -> Storage | None:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            if folder is None:
-                raise InputError(
-                    f"{label}: tensor {tensor.name!r} is in a data file that was not loaded; "
-                    "pass the model's path instead"
-                )
-            return folder.locate(tensor)
-        large = (
-            math.prod(tensor.dims[:]) > INLINE_ELEMENTS and tensor.data_type != TensorProto.STRING
-        )
-        return Embedded(tensor, label) if large else None
-
-    def make_stub(stub: TensorProto, tensor: TensorProto, storage: Storage) -> None:
+    def make_stub(stub: TensorProto, tensor: TensorProto, raw: Array | None = None) -> None:
+        storage: Storage
+        if not tensor.data_location:
+            storage = Embedded(tensor, label, raw)
+        elif folder:
+            storage = folder.locate(tensor)
+        else:
+            raise InputError(
+                f"{label}: tensor {tensor.name!r} is in a data file that was not loaded; "
+                "pass the model's path instead"
+            )
         stub.data_type = tensor.data_type
         stub.dims.extend(storage.shape)
         for text in ("name", "doc_string"):
             if tensor.HasField(text):
                 setattr(stub, text, getattr(tensor, text))
-        stub.metadata_props.extend(tensor.metadata_props)
+        if tensor.metadata_props:
+            stub.metadata_props.extend(tensor.metadata_props)
         model.attach(stub, storage)
 
     _copy_without(whole, model.proto, "graph")
     model.proto.graph.SetInParent()
     _copy_without(whole.graph, model.proto.graph, "initializer")
-    for nested in all_tensors(model.proto):
-        if nested.data_location or math.prod(nested.dims) > INLINE_ELEMENTS:
-            original = TensorProto()
-            original.CopyFrom(nested)
-            if storage := detach(original):
-                nested.Clear()
-                make_stub(nested, original, storage)
+    for nested in filter(_is_detached, all_tensors(model.proto)):
+        original = copy.copy(nested)
+        nested.Clear()
+        make_stub(nested, original)
     add_initializer = model.proto.graph.initializer.add
-    for tensor in whole.graph.initializer:
-        if storage := detach(tensor):
-            make_stub(add_initializer(), tensor, storage)
+    for index, tensor in enumerate(whole.graph.initializer[:]):
+        if _is_detached(tensor):
+            make_stub(add_initializer(), tensor, lifted.get(index))
+        elif index in lifted:
+            Embedded(tensor, label, lifted[index]).fill(add_initializer(name=tensor.name))
         else:
             add_initializer().CopyFrom(tensor)
     return model
+
+
+def _is_detached(tensor: TensorProto) -> bool:
+    large = math.prod(tensor.dims[:]) > INLINE_ELEMENTS and tensor.data_type != TensorProto.STRING
+    return large or tensor.data_location == TensorProto.EXTERNAL
 
 
 def _check_our_nodes(proto: onnx.ModelProto, label: str) -> None:

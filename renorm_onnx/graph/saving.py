@@ -11,6 +11,7 @@ import itertools
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ import onnx
 
 from renorm_onnx import files
 from renorm_onnx.errors import InputError
-from renorm_onnx.graph.loading import load, read_proto, text_format
+from renorm_onnx.graph.loading import load, text_format
 from renorm_onnx.graph.model import Model, Stubs, copy_of
 from renorm_onnx.graph.storage import Embedded
 from renorm_onnx.graph.streaming import write_data, write_model, write_proto
@@ -102,7 +103,9 @@ def _for_data_file(model: Model, stubs: Stubs, external_data: bool | None) -> St
 
 def _commit_pair(model: Model, staged: Path, data: Path, target: Path) -> list[Path]:
     old, usual = _data_of(target), target.with_name(data.name)
-    proto, sources = read_proto(staged), [target, *model.files, *old]
+    with warnings.catch_warnings(action="ignore"):  # That .onnxtxt is experimental.
+        proto = onnx.load(staged, load_external_data=False)
+    sources = [target, *model.files, *old]
 
     def switch() -> Path:
         """Move the data to the first name that is free or has these bytes, then the model."""

@@ -103,30 +103,37 @@ def _cut(raw: bytes | Array, step: int) -> Iterator[Array]:
 
 
 class Embedded(Storage):
-    """A tensor inside the protobuf that was loaded, which is never modified."""
+    """A tensor of the protobuf that was loaded, which is never modified.
 
-    def __init__(self, tensor: TensorProto, label: str) -> None:
+    `lifted` is its raw data, if that was taken out of the file ahead of the parser.
+    """
+
+    def __init__(self, tensor: TensorProto, label: str, lifted: Array | None = None) -> None:
         super().__init__(tensor.data_type, tensor.dims)
         self.tensor = tensor
-        self._label = label
-
-    def raw(self) -> bytes:
-        if not self.tensor.HasField("raw_data"):
-            return bytes(numpy_helper.from_array(self.array()).raw_data)
-        raw: bytes = self.tensor.raw_data
-        if len(raw) != self.nbytes:
-            raise _damaged(self.tensor, self._label)
-        return raw
+        self.is_raw = lifted is not None or tensor.HasField("raw_data")
+        self._label, self._lifted = label, lifted
 
     def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
-        return _cut(self.raw(), step)
+        holder = self.tensor if self.is_raw else numpy_helper.from_array(self.array())
+        raw = holder.raw_data if self._lifted is None else self._lifted
+        if len(raw) != self.nbytes:
+            raise _damaged(self.tensor, self._label)
+        return _cut(raw, step)
 
     def array(self) -> Array:
-        return decode(self.tensor, self._label)
+        if self._lifted is None:
+            return decode(self.tensor, self._label)
+        if self.dtype is None or _bits(self.data_type) < 8:
+            self.fill(whole := TensorProto(name=self.tensor.name))
+            return decode(whole, self._label)
+        return next(self.chunks(len(self._lifted))).view(self.dtype).reshape(self.shape)
 
     def fill(self, tensor: TensorProto) -> None:
         name = tensor.name
         tensor.CopyFrom(self.tensor)
+        if self._lifted is not None:
+            tensor.raw_data = self._lifted.tobytes()
         if tensor.name != name:
             tensor.name = name
 

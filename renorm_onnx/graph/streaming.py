@@ -15,6 +15,7 @@ from renorm_onnx.graph.loading import text_format
 from renorm_onnx.graph.model import Model, Stubs
 from renorm_onnx.graph.storage import Embedded, Storage
 from renorm_onnx.graph.walk import all_tensors
+from renorm_onnx.graph.wire import header
 
 __all__ = ["write_data", "write_model", "write_proto"]
 
@@ -76,7 +77,7 @@ def _is_stub(tensor: TensorProto) -> bool:
 
 
 def _tensor(stub: TensorProto, storage: Storage) -> _Pieces:
-    if isinstance(storage, Embedded) and not storage.tensor.HasField("raw_data"):
+    if isinstance(storage, Embedded) and not storage.is_raw:
         storage.fill(stub)
         return [stub.SerializeToString()]
     stub.ClearField("external_data")
@@ -97,17 +98,8 @@ def _with_field(message: Any, name: str, values: list[_Pieces]) -> _Pieces:
     cut = len(full) - message.ByteSize()
     pieces = [full[:cut]]
     for value in values:
-        pieces += [_header(number, sum(map(_size, value))), *value]
+        pieces += [header(number, sum(map(_size, value))), *value]
     return [*pieces, full[cut:]]
-
-
-def _header(number: int, size: int) -> bytes:
-    """Protobuf's tag and length for a field of bytes, of a number below 16."""
-    header = bytearray([number << 3 | 2])
-    while size > 0x7F:
-        header.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*header, size])
 
 
 def _write(pieces: _Pieces, path: Path) -> None:

@@ -145,3 +145,43 @@ def test_weights_are_freed_without_the_garbage_collector(pair, tmp_path):
         assert weights() is None
     finally:
         gc.enable()
+
+
+def test_weights_of_every_kind_come_back_from_a_file_as_they_were(pair, tmp_path):
+    model, _ = pair
+    for name, count in [("DOUBLE", 1024), ("FLOAT16", 5001), ("INT4", 20001), ("BOOL", 9000)]:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, name))
+        tensor = onnx.numpy_helper.from_array((np.arange(count) % 7).astype(dtype), name)
+        tensor.doc_string, tensor.data_location = "a field after the data", tensor.DEFAULT
+        model.graph.initializer.append(tensor)
+    model.graph.initializer.append(onnx.helper.make_tensor("floats", 1, [3000], np.arange(3000.0)))
+    onnx.save(model, tmp_path / "m.onnx")
+    loaded = load(tmp_path / "m.onnx")
+    (tmp_path / "m.onnx").write_bytes(b"")
+    assert loaded.to_proto() == model
+    for stub, tensor in zip(loaded.proto.graph.initializer, model.graph.initializer, strict=True):
+        assert loaded.array(stub).flags.aligned
+        np.testing.assert_array_equal(loaded.array(stub), onnx.numpy_helper.to_array(tensor))
+    saving.save(loaded, tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx").read_bytes() == model.SerializeToString()
+
+
+def test_a_damaged_file_loads_as_protobuf_reads_it_or_is_refused(pair, tmp_path):
+    whole, rng, path = pair[0].SerializeToString(), np.random.default_rng(0), tmp_path / "m.onnx"
+    starts = [whole.index(tensor.raw_data) for tensor in pair[0].graph.initializer]
+    outcomes = []
+    for _ in range(500):
+        damaged = bytearray(whole)
+        damaged[rng.choice([20, *starts]) - rng.integers(1, 20)] = rng.integers(256)
+        path.write_bytes(damaged)
+        try:
+            loaded = load(path).to_proto()
+        except renorm_onnx.InputError:
+            outcomes.append("refused")
+        else:
+            parsed = onnx.load(path)
+            for each in (loaded, parsed):
+                each.DiscardUnknownFields()
+            assert loaded == parsed
+            outcomes.append("loaded")
+    assert min(map(outcomes.count, ("refused", "loaded"))) > 50
