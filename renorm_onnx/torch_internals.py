@@ -23,6 +23,7 @@ __all__ = [
     "foreach",
     "is_dispatch_watched",
     "is_dual_level_open",
+    "is_exporting",
     "is_ordinary_forward",
     "is_transformed",
     "pytree",
@@ -73,6 +74,11 @@ def foreach(name: str) -> Any:
     """The operator that does `name` to several tensors in one launch."""
     fused = getattr(torch, f"_foreach_{name}", None)
     return fused or _private(f"torch:_foreach_{name}", "training on an accelerator")
+
+
+def is_exporting() -> bool:
+    """Whether torch.export is tracing. In torch 2.9 the public call says so of compile too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def is_transformed() -> bool:

@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,9 +16,8 @@ def seeded():
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     """Makes each device in turn the default for new tensors."""
-    torch.set_default_device(None if request.param == "cpu" else request.param)
-    yield request.param
-    torch.set_default_device(None)
+    with nullcontext() if request.param == "cpu" else torch.device(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -106,7 +106,7 @@ def _normalize(
         batch = Batch(x, mask, group, channel_axes)
         moments = measure(batch, fused=False)
         fixed = Moments(moments.mean.detach(), moments.var.detach(), moments.counts)
-        if torch.compiler.is_exporting():
+        if torch_internals.is_exporting():
             r, d, _ = step(fixed, running, rule, TRACED)
         elif torch.compiler.is_compiling():
             r, d = compiled_step(fixed, running, rule)

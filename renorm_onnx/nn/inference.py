@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from renorm_onnx import torch_internals
 from renorm_onnx.nn.functional import is_traced
 from renorm_onnx.nn.moments import plain_strides, widen
 from renorm_onnx.nn.sigma import sigma_of
@@ -44,7 +45,7 @@ def infer(
     eps: float,
     loan: Loan,
 ) -> Tensor:
-    exporting = torch.jit.is_tracing() or torch.compiler.is_exporting()
+    exporting = torch.jit.is_tracing() or torch_internals.is_exporting()
     if exporting and x.dtype != var.dtype:
         # ONNX optimizers break a norm of mixed types, and the variance may not fit a half type.
         scale = (1 if weight is None else weight) / sigma_of(var, eps)

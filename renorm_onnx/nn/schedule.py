@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from renorm_onnx.errors import InputError
 
 __all__ = ["DEFAULT_SCHEDULE", "Ramp", "Schedule"]
@@ -24,7 +26,7 @@ class Ramp(NamedTuple):
     def at(self, step: Any, dtype: Any = None) -> Any:
         """A float for a number, and a tensor of `dtype` for a tensor."""
         done = step - self.start
-        if not hasattr(done, "clamp"):
+        if not isinstance(done, Tensor):
             return self.base + self.rise * (min(max(done, 0), self.length) / self.length)
         return self.base + self.rise * (done.clamp(0, self.length).to(dtype=dtype) / self.length)
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 from collections import OrderedDict
 
@@ -35,6 +36,8 @@ close = torch.testing.assert_close
     ],
 )
 def test_there_and_back_keeps_eval_outputs(theirs, ours, shape, options):
+    if not options.keys() <= inspect.signature(theirs).parameters.keys():
+        pytest.skip("this torch's BatchNorm has no `bias` argument")
     norm, x = randomize(theirs(4, **options).double()).eval(), torch.randn(shape).double()
     layer = convert(norm)
     back = to_batchnorm(layer)

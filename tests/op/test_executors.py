@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from renorm_onnx.domain import INFERENCE, TRAINING
 from renorm_onnx.op.function import attach_functions
 from renorm_onnx.runtime.runner import open_runner
+from tests import kit
 from tests.op.graphs import (
     SETTINGS,
     assert_near,
@@ -52,7 +53,7 @@ def test_training_at_every_rank(how, dtype, limits):
             assert_near(*pair, dtype)
 
 
-@pytest.mark.parametrize("opset", range(7, 27))
+@pytest.mark.parametrize("opset", range(7, min(kit.newest_opset(), 26) + 1))
 @every_type
 def test_bodies_at_every_opset(opset, dtype):
     feed = random_feed((3, 4, 5), dtype)
