@@ -15,6 +15,7 @@ SECTIONS = (
     "cases",
     "folding",
     "large",
+    "shipped",
     "inference",
     "int8",
     "layers",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -10,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import onnx
@@ -91,16 +91,17 @@ def _scaling(folder: Path) -> Table:
     table = Table(
         "Graph size",
         "Microseconds per node, file to file, without verification; median of 3 interleaved "
-        "rounds. In brackets, the norms folded. Level figures mean linear time. The last graph "
-        "runs into the [search limit](folding.md#limits).",
+        "rounds. In brackets, the norms folded. Level figures mean linear time.",
         ["graph", *(f"{size:,} nodes" for size in sizes)],
     )
     for name, build in SHAPES.items():
         paths = {size: folder / f"{size}.onnx" for size in sizes}
         for size, path in paths.items():
             onnx.save(build(size), path)
+        # Always a new file: replacing one waits for the disk.
+        targets = (folder / f"{name}.{number}.onnx" for number in itertools.count())
         jobs = {
-            str(size): partial(peers.ours, path, folder / "out.onnx")
+            str(size): lambda path=path, targets=targets: peers.ours(path, next(targets))
             for size, path in paths.items()
         }
         seconds = medians(jobs, ROUNDS, warmup=0)
