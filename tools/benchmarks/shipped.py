@@ -76,7 +76,10 @@ def _measure(name: str, source: Path, others: dict[str, Path]) -> dict[str, str]
     feed = feed_for(name, source)
     files = {"original": source, "original again": source, **others}
     files |= {peer: _peer_file(peer, source) for peer in PEERS}
-    expected = _session(source, optimize=False).run(None, feed)
+    plain = _session(source, optimize=False)
+    expected = plain.run(None, feed)
+    nudged = {k: np.nextafter(x, 2 * x) if x.dtype.kind == "f" else x for k, x in feed.items()}
+    noise = _error(expected, plain.run(None, {k: np.asarray(x) for k, x in nudged.items()}))
     jobs, errors, cells = {}, {}, {}
     for label, path in files.items():
         try:
@@ -86,19 +89,20 @@ def _measure(name: str, source: Path, others: dict[str, Path]) -> dict[str, str]
             if label not in PEERS:
                 raise
             cells[label] = "fails"
+    noise = max(noise, errors["original"])
     start = time.perf_counter()
     jobs["original"]()
     rounds = int(SECONDS_A_MODEL / len(jobs) / (time.perf_counter() - start))
     seconds = interleave(jobs, min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS))
     for label, times in seconds.items():
         speedup = statistics.median(np.divide(seconds["original"], times))
-        is_right = errors[label] <= max(TOLERANCE, NOISE_MARGIN * errors["original"])
+        is_right = errors[label] <= max(TOLERANCE, NOISE_MARGIN * noise)
         cells[label] = f"{speedup:.2f}x" + ("" if is_right else " WRONG")
     return cells | {
         "model": name,
         "original, ms": f"{1e3 * statistics.median(seconds['original']):.3g}",
         "our error": f"{errors['ours']:.0e}",
-        "original's error": f"{errors['original']:.0e}",
+        "noise": f"{noise:.0e}",
     }
 
 
@@ -124,7 +128,7 @@ def _rows(names: list[str], columns: list[str]) -> list[list[str]]:
 
 
 def run() -> list[Table]:
-    errors = ["our error", "original's error"]
+    errors = ["our error", "noise"]
     shipped = ["model", "original, ms", *_SPEEDUPS, *errors]
     branches = ["model", "Convs", "norms", "original, ms", *_SPEEDUPS, "timm", *errors]
     return [
@@ -132,10 +136,12 @@ def run() -> list[Table]:
             "Files that other projects ship",
             "Speed-up over the original, all under onnxruntime's default optimizer, on one thread: "
             f"the median ratio of {FEWEST_ROUNDS} to {MOST_ROUNDS} interleaved rounds. *Original "
-            "again* is a second session of the same file, and shows the noise. An error is the "
-            "largest difference from the unoptimized original, over its largest output. A result "
-            f"is marked WRONG beyond {TOLERANCE:g}, or {NOISE_MARGIN} times the optimized "
-            "original's own error if that is more; where that error is large, the check says "
+            "again* is a second session of the same file, as a control. An error is the "
+            "largest difference from the unoptimized original, over its largest output. *Noise* "
+            "is the original's own error, once optimized or after a last-bit change of its "
+            "inputs. A result "
+            f"is marked WRONG beyond {TOLERANCE:g}, or {NOISE_MARGIN} times the noise "
+            "if that is more; where the noise is large, the check says "
             "little. `tools/benchmarks/shipped.tsv` has the sources and the input shapes.",
             shipped,
             _rows(list(SHIPPED), shipped),
