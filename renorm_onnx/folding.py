@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from renorm_onnx.errors import InputError, MismatchError
+from renorm_onnx.files import refuse_overwrite
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.saving import save
-from renorm_onnx.passes.affine import Blocked
+from renorm_onnx.passes.consent import in_eval_mode, with_constant_weights
 from renorm_onnx.passes.freezing import freeze
 from renorm_onnx.passes.pipeline import fold_model
 from renorm_onnx.passes.report import Report
@@ -34,30 +35,39 @@ FilePath = str | os.PathLike[str]
 
 @dataclass
 class FoldResult:
-    """`unverified` says why, if verification was wanted but the original could not run."""
+    """`unverified` says why, if verification was wanted but came out inconclusive.
+
+    `unneeded_files` are data files that the output used before it was replaced.
+    """
 
     report: Report
-    _build: Callable[[], onnx.ModelProto] = field(repr=False)
+    _folded: Model = field(repr=False)
+    changed: bool
     verification: Verification | None = None
     unverified: str | None = None
+    unneeded_files: list[Path] = field(default_factory=list)
 
     @cached_property
     def model(self) -> onnx.ModelProto:
         """The folded model, weights included. After a fold to a file, built on first use."""
-        return self._build()
+        return self._folded.to_proto()
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "report": self.report.to_dict(),
+            "changed": self.changed,
             "verified": self.verification is not None,
             "verification": None if self.verification is None else self.verification.to_dict(),
             "unverified": self.unverified,
+            "unneeded_files": list(map(str, self.unneeded_files)),
         }
 
 
-def inspect(source: Source) -> Report:
-    """What `fold` would do with each norm of `source`. Nothing is written or run."""
-    return fold_model(load(source))[1]
+def inspect(
+    source: Source, *, merge: bool = True, constant_weights: bool = False, eval_mode: bool = False
+) -> Report:
+    """What `fold` would do with `source`, given the same options. Nothing is written or run."""
+    return fold_model(_as_meant(load(source), constant_weights, eval_mode), merge=merge)[1]
 
 
 def fold(
@@ -65,20 +75,26 @@ def fold(
     output: FilePath | None = None,
     *,
     verify: bool = True,
+    merge: bool = True,
+    constant_weights: bool = False,
+    eval_mode: bool = False,
     inputs: Any = None,
     shapes: Shapes | None = None,
     rtol: float | None = None,
     statistics: Mapping[str, Any] | FilePath | None = None,
 ) -> FoldResult:
-    """Fold every norm that can be folded exactly. `source` is not changed.
+    """Fold every norm, and merge every set of layers, where that is exact. `source` is not changed.
 
     Args:
         source: A path, an `onnx.ModelProto` or a graphsurgeon `Graph`.
         output: Where to write the result, atomically. It may be the source's own path.
         verify: Whether to compare the result with the source in onnxruntime first.
+        merge: Whether linear layers that are summed, or in a row, may become one.
+        constant_weights: Whether to take weights that the file lists as inputs for constants.
+        eval_mode: Whether to switch BatchNormalization and Dropout out of training mode.
         inputs: What to verify on: an .npz path or arrays by name. By default they are generated.
         shapes: For generated inputs: shapes by input name, or sizes by symbolic dimension.
-        rtol: The error that verification allows. By default it follows the type.
+        rtol: The error that verification allows. By default it follows the model's own noise.
         statistics: For a model exported with `training=True`, the statistics to freeze:
             arrays by name, or an .npz path.
 
@@ -86,41 +102,33 @@ def fold(
         InputError: The model, the inputs or the output path cannot be used.
         MismatchError: Verification failed. Nothing is written.
     """
-    original = load(source)
-    if statistics is not None:
-        original = freeze(original, *_read_statistics(statistics))
-    checks = {"inputs": inputs, "shapes": shapes, "rtol": rtol} if verify else None
+    loaded = load(source)
+    if output is not None:
+        refuse_overwrite(output, [inputs, statistics])
+    original = loaded if statistics is None else freeze(loaded, *_read_statistics(statistics))
+    original = _as_meant(original, constant_weights, eval_mode)
     logger.info("folding")
-    try:
-        return _finish(original, *fold_model(original, postpone_checks=True), output, checks)
-    except Blocked:
-        return _finish(original, *fold_model(original), output, checks)
-
-
-def _finish(
-    original: Model,
-    folded: Model,
-    report: Report,
-    output: FilePath | None,
-    checks: dict[str, Any] | None,
-) -> FoldResult:
-    result = FoldResult(report, folded.to_proto)
+    folded, report = fold_model(original, merge=merge)
+    result = FoldResult(report, folded, changed=folded is not loaded)
 
     def check(candidate: Source) -> None:
-        if checks is not None:
+        if verify:
             label = str(output or "the folded model")
-            _verify(result, original, replace(load(candidate), label=label), **checks)
+            labelled = replace(load(candidate), label=label) if result.changed else original
+            _verify(result, original, labelled, inputs=inputs, shapes=shapes, rtol=rtol)
 
     if output is None:
-        result.model = folded.to_proto()
+        result.model = folded.to_proto()  # Now, since the caller may go on to edit the source.
         check(folded)
     else:
         logger.info("writing %s", output)
-        save(folded, output, check=check)
-        if folded.data_files:  # The source's data may have been replaced by now.
-            written = Path(output).absolute()
-            result._build = lambda: load(written).to_proto()
+        result.unneeded_files = save(folded, output, check=check)
     return result
+
+
+def _as_meant(model: Model, constant_weights: bool, eval_mode: bool) -> Model:
+    model = with_constant_weights(model) if constant_weights else model
+    return in_eval_mode(model) if eval_mode else model
 
 
 def _verify(result: FoldResult, original: Model, candidate: Model, **options: Any) -> None:

@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
+import textwrap
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from renorm_onnx.cli import options, verify
-from renorm_onnx.cli.terminal import print_json, print_line, print_table, working
+from renorm_onnx.cli import options
+from renorm_onnx.cli.terminal import print_json, print_line, working
 
 if TYPE_CHECKING:
     from renorm_onnx.passes.report import Report
 
-__all__ = ["command", "show_report"]
+__all__ = ["command", "fold_options", "show_report"]
 
-_MOST_ROWS = 500  # Laying out more takes longer than folding them.
+_SHARED = (
+    click.option("--no-merge", "merge", flag_value=False, default=True, help="Keep every layer."),
+    click.option(
+        "--constant-weights",
+        is_flag=True,
+        help="Take weights that are listed as inputs for constants.",
+    ),
+    click.option(
+        "--eval-mode", is_flag=True, help="Switch norms and Dropout out of training mode."
+    ),
+    click.option("-v", "--verbose", is_flag=True, help="List every norm and every change."),
+)
+
+
+def fold_options(function: Callable[..., None]) -> Callable[..., None]:
+    """The options that `fold` and `inspect` share."""
+    for option in reversed(_SHARED):
+        function = option(function)
+    return function
 
 
 @click.command("fold")
@@ -28,10 +48,11 @@ _MOST_ROWS = 500  # Laying out more takes longer than folding them.
     metavar="OUT",
     help="Where to write the folded model. It may be IN.",
 )
+@fold_options
 @options.no_verify
 @options.inputs
 @options.shapes
-@click.option("--rtol", type=float, help="Error that verification allows. [default: by type]")
+@click.option("--rtol", type=float, help="Error that verification allows. [default: measured]")
 @click.option(
     "--statistics",
     type=options.FILE,
@@ -43,16 +64,15 @@ def command(
     source: Path,
     output: Path,
     no_verify: bool,
-    inputs: Path | None,
     shapes: dict[str | int, tuple[int, ...]],
-    rtol: float | None,
-    statistics: Path | None,
+    verbose: bool,
     as_json: bool,
+    **settings: Any,
 ) -> None:
-    """Fold frozen norms into the weights around them.
+    """Fold frozen norms into the weights around them, and merge linear layers.
 
     Takes BatchRenorm, BatchNormalization, and norms spelled out as Add, Sub, Mul and Div. The
-    result is compared with IN in onnxruntime, and is written only if it matches.
+    result is compared with IN in onnxruntime, and is not written if it differs.
 
     \b
     Example:
@@ -61,36 +81,22 @@ def command(
     with working(f"reading {source}"):
         from renorm_onnx.folding import fold
 
-        result = fold(
-            source,
-            output,
-            verify=not no_verify,
-            inputs=inputs,
-            shapes=shapes or None,
-            rtol=rtol,
-            statistics=statistics,
-        )
+        result = fold(source, output, verify=not no_verify, shapes=shapes or None, **settings)
     if as_json:
         print_json({"output": str(output), **result.to_dict()})
         return
-    show_report(result.report)
-    if result.verification is not None:
-        print_line("")
-        verify.show(result.verification, as_json=False)
-    if result.unverified:
-        print_line(f"The result is unverified: {result.unverified}")
-        print_line("To verify it, pass real inputs with --inputs DATA.npz, or sizes with --shape.")
-    print_line(f"wrote {output}" + (" (unverified)" if result.verification is None else ""))
+    show_report(result.report, verbose=verbose)
+    if result.changed and result.verification is not None:
+        for line in (result.verification.summary, *result.verification.findings):
+            print_line(line)
+    for line in textwrap.wrap(f"unverified: {result.unverified}" if result.unverified else "", 100):
+        print_line(line)
+    state = " (unverified)" if result.verification is None else ""
+    print_line(f"wrote {output}{state if result.changed else ' (unchanged)'}")
+    for path in result.unneeded_files:
+        print_line(f"It no longer needs {path}; delete that unless another model uses it.")
 
 
-def show_report(report: Report, *, dry_run: bool = False) -> None:
-    words = {"folded": "folds", "merged": "merges", "stayed": "stays"} if dry_run else {}
-    entries = report.entries
-    if len(entries) > _MOST_ROWS:
-        entries = (report.stayed + report.folded)[:_MOST_ROWS]
-    if entries:
-        rows = ((e.name, e.form, words.get(e.status, e.status), e.detail) for e in entries)
-        print_table(["norm", "form", "result", "where or why"], rows)
-    if hidden := len(report.entries) - len(entries):
-        print_line(f"... and {hidden} more; --json lists them all")
-    print_line(report.summary.replace("folded", "would fold") if dry_run else report.summary)
+def show_report(report: Report, *, verbose: bool = False) -> None:
+    for line in report.lines(verbose=verbose):
+        print_line(line)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from renorm_onnx.cli import options
-from renorm_onnx.cli.fold import show_report
+from renorm_onnx.cli.fold import fold_options, show_report
 from renorm_onnx.cli.terminal import print_json, print_line, working
 
 __all__ = ["command"]
@@ -15,21 +15,22 @@ __all__ = ["command"]
 
 @click.command("inspect")
 @click.argument("source", metavar="IN", type=options.FILE)
+@fold_options
 @options.json
-def command(source: Path, as_json: bool) -> None:
-    """List each norm and what a fold would do with it.
+def command(source: Path, verbose: bool, as_json: bool, **settings: bool) -> None:
+    """Show what a fold would do.
 
-    A dry run: shows each norm's form, where it would go or why it would stay, and statistics
-    that look wrong. Nothing is written.
+    A dry run: shows what would change, why norms would stay, and statistics that look wrong.
+    Nothing is written.
     """
     with working(f"reading {source}"):
         from renorm_onnx.folding import inspect
 
-        report = inspect(source)
+        report = inspect(source, **settings)
     if as_json:
         print_json(report.to_dict())
         return
-    show_report(report, dry_run=True)
-    for entry in report.entries:
-        for warning in entry.warnings:
-            print_line(f"suspicious: {entry.name}: {warning}")
+    print_line("A dry run; nothing is written.")
+    show_report(report, verbose=verbose)
+    for line in report.warnings(verbose=verbose):
+        print_line(line)

@@ -1,36 +1,60 @@
-"""graphsurgeon's nodes and tensors, each tied to the protobuf that it came from."""
+"""graphsurgeon's nodes and tensors, each tied to the protobuf that it came from.
+
+`View` keeps their edges, because graphsurgeon's own lists take linear time to edit.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
+from renorm_onnx.graph.dims import Shape
 from renorm_onnx.graph.storage import Storage
 from renorm_onnx.graph.walk import STANDARD_DOMAINS
 
 __all__ = ["Node", "Scope", "Value"]
 
 
-@dataclass(eq=False)
 class Scope:
-    """The main graph or one subgraph."""
+    """The main graph, or a subgraph of the node `owner`."""
 
-    proto: onnx.GraphProto
-    parent: Scope | None = None
-    # The position of each enclosing subgraph among those of its parent.
-    address: tuple[int, ...] = ()
-    nodes: list[Node] = field(default_factory=list)
-    values: dict[str, Value] = field(default_factory=dict)
-    ports: set[str] = field(default_factory=set)  # The names of its inputs.
+    def __init__(self, proto: onnx.GraphProto, owner: Node | None = None) -> None:
+        self.proto = proto
+        self.owner = owner
+        self.depth: int = owner.scope.depth + 1 if owner else 0
+        self.values: dict[str, Value] = {}  # By their names in the source.
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+        self.is_edited = False
+        self.listed: list[Node] = []
+        # New nodes wait beside their neighbour until `nodes` is read, so that inserting is quick.
+        self.beside: dict[tuple[Node, bool], list[Node]] = defaultdict(list)
+
+    @property
+    def nodes(self) -> list[Node]:
+        """In an order of execution."""
+        if self.is_edited:
+            self.listed = list(self._with_neighbours(self.listed))
+            self.beside.clear()
+        return self.listed
 
     def find(self, name: str) -> Value | None:
-        scope: Scope | None = self
-        while scope is not None and name not in scope.values:
-            scope = scope.parent
-        return scope.values[name] if scope else None
+        """The tensor that `name` means here, which may belong to an enclosing scope."""
+        return self.values.get(name) or (self.owner.scope.find(name) if self.owner else None)
+
+    def _with_neighbours(self, nodes: list[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if node.has_neighbours:
+                yield from self._with_neighbours(self.beside.get((node, False), []))
+            if not node.removed:
+                yield node
+            if node.has_neighbours:
+                yield from self._with_neighbours(self.beside.get((node, True), []))
 
 
 class Value(gs.Variable):
@@ -41,34 +65,46 @@ class Value(gs.Variable):
     __hash__ = object.__hash__
     __setattr__ = object.__setattr__
 
+    noun = "a tensor"
+    producer: Node | None = None
     initializer: onnx.TensorProto | None = None  # Unless a caller may override it.
+    stored: onnx.TensorProto | None = None  # The tensor of an initializer or a Constant node.
     storage: Storage | None = None  # Of a new constant.
+    shape: Shape | None = None  # `Shapes` fills in these three on demand.
+    dtype: np.dtype[Any] | None = None
+    is_inferred = False
+    is_static = False  # It depends on nothing but constants and shapes.
+    is_default = False  # It is an initializer, but a caller may override it.
     is_output = False
     is_shadowed = False  # Its name means another tensor in a nested or an enclosing scope.
 
     def __init__(self, name: str, scope: Scope) -> None:
-        super().__init__(name)
+        self.name = self.source_name = name
         self.scope = scope
-        self.source_name = name
+        self.outputs: dict[Node, int] = {}  # How many of each reader's inputs it is.
+
+    def __str__(self) -> str:
+        return repr(self.source_name)
 
     @property
-    def producer(self) -> Node | None:
-        return self.inputs[0] if self.inputs else None
-
-    @property
-    def stored(self) -> onnx.TensorProto | None:
-        """The tensor of an initializer or of a Constant node."""
-        node = self.producer
-        return node.attribute("value") if node and node.kind == "Constant" else self.initializer
+    def inputs(self) -> list[Node]:
+        return [self.producer] if self.producer else []
 
     @property
     def sole_reader(self) -> Node | None:
-        """The one node that sees these values, if it is in the same scope."""
-        readers = (node for node in self.outputs if node.reads_values_of(self))
-        first = next(readers, None)
-        if first is None or self.is_output or next(readers, None) is not None:
-            return None
-        return first if first.scope is self.scope else None
+        """The one node that sees these values, if it sees them once and is in the same scope."""
+        found = None
+        for node, count in () if self.is_output else self.outputs.items():
+            if node.reads_values_of(self):
+                if found or count > 1 or node.scope is not self.scope:
+                    return None
+                found = node
+        return found
+
+    @property
+    def is_inner(self) -> bool:
+        """Whether one node in its scope is all that needs it, even for its shape."""
+        return len(self.outputs) == 1 and self.sole_reader is not None
 
 
 class Node(gs.Node):
@@ -78,25 +114,39 @@ class Node(gs.Node):
     __hash__ = object.__hash__
     __setattr__ = object.__setattr__
 
-    removed = False
+    bodies: tuple[Scope, ...] = ()
+    removed = has_neighbours = False
+    _attributes: dict[str, onnx.AttributeProto] | None = None
     _last_position = 0
 
     def __init__(self, proto: onnx.NodeProto, scope: Scope, order: int, outputs: list[Value]):
-        super().__init__(proto.op_type, proto.name, {}, None, outputs, proto.domain)
-        self.proto = proto
-        self.scope = scope
-        self.order = order
+        self.proto, self.scope, self.order = proto, scope, order
+        self.op = self.noun = proto.op_type
+        self.name, self.domain = proto.name, proto.domain
         self.kind: str = self.op if self.domain in STANDARD_DOMAINS else f"{self.domain}::{self.op}"
         self.label: str = self.name or (outputs[0].name if outputs else "")
+        self.inputs: list[Value] = []
+        self.outputs = outputs
+        for value in outputs:
+            value.producer = self
 
     def __str__(self) -> str:
         return f"{self.op} {self.label!r}"
 
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {
+            attribute.name: self.attribute(attribute.name) for attribute in self.proto.attribute
+        }
+
     def attribute(self, name: str, default: Any = None) -> Any:
-        for attribute in self.proto.attribute[:]:
-            if attribute.name == name:
-                return onnx.helper.get_attribute_value(attribute)
-        return default
+        if self._attributes is None:
+            self._attributes = {attribute.name: attribute for attribute in self.proto.attribute[:]}
+        if (attribute := self._attributes.get(name)) is None:
+            return default
+        if attribute.type == onnx.AttributeProto.INTS:  # Far the commonest case.
+            return attribute.ints[:]
+        return onnx.helper.get_attribute_value(attribute)
 
     def operand(self, index: int) -> Value | None:
         """An optional input."""
@@ -113,6 +163,6 @@ class Node(gs.Node):
 
     def reads_values_of(self, value: Value) -> bool:
         """False if the node needs only the shape or the type of `value`."""
-        if self.removed or self.kind in ("Shape", "Size"):
-            return False
-        return self.kind != "CastLike" or self.inputs[0] is value
+        if self.kind == "CastLike":
+            return self.inputs[0] is value
+        return self.kind not in ("Shape", "Size")

@@ -9,7 +9,6 @@ import copy
 import graphlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import onnx
 from onnx import NodeProto
@@ -17,7 +16,13 @@ from onnx import NodeProto
 from renorm_onnx.errors import InputError
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.names import Names
-from renorm_onnx.graph.walk import STANDARD_DOMAINS, all_graphs, nested_nodes, subgraphs
+from renorm_onnx.graph.walk import (
+    STANDARD_DOMAINS,
+    all_graphs,
+    nested_nodes,
+    replace_items,
+    subgraphs,
+)
 
 __all__ = ["Inlined", "function_key", "inline"]
 
@@ -78,7 +83,7 @@ class Inlined:
                         break
                 kept.append(node)
                 at += length
-            _replace(graph.node, kept)
+            replace_items(graph.node, kept)
         never_called = self._functions.keys() - self._reached(self._source.proto.graph.node)
         self._settle(edited.proto, spare=never_called)
         return edited
@@ -118,7 +123,7 @@ class Inlined:
         )
 
     def _expand_graph(self, graph: onnx.GraphProto) -> None:
-        _replace(graph.node, [new for node in graph.node[:] for new in self._expand(node)])
+        replace_items(graph.node, [new for node in graph.node[:] for new in self._expand(node)])
 
     def _expand(self, node: NodeProto) -> list[NodeProto]:
         if function_key(node) not in self._fitting:
@@ -170,12 +175,9 @@ class Inlined:
         """Give `proto` the functions that it, or a `spare` function, calls."""
         needed = self._reached(proto.graph.node, spare)
         others = [f for f in proto.functions if function_key(f) not in self._functions]
-        _replace(proto.functions, [f for k, f in self._functions.items() if k in needed] + others)
-
-
-def _replace(field: Any, items: list[Any]) -> None:
-    del field[:]
-    field.extend(items)
+        replace_items(
+            proto.functions, [f for k, f in self._functions.items() if k in needed] + others
+        )
 
 
 def _domain(item: NodeProto | onnx.OperatorSetIdProto) -> str:

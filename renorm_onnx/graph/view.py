@@ -1,4 +1,4 @@
-"""The editable view of a model. Edits are recorded here and reach the model in `write_back`.
+"""The live graph of a model: after every edit it knows its nodes, constants and shapes.
 
 graphsurgeon's own importer is not used: it takes overridable initializers for constants,
 copies the outer scope for every subgraph, and forgets which protobuf each element came from.
@@ -7,60 +7,69 @@ copies the outer scope for every subgraph, and forgets which protobuf each eleme
 from __future__ import annotations
 
 import graphlib
-from collections import Counter, defaultdict
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
 
 from renorm_onnx.errors import InputError
+from renorm_onnx.graph.constants import Constants, mark_static
 from renorm_onnx.graph.elements import Node, Scope, Value
 from renorm_onnx.graph.model import Model, copy_of
-from renorm_onnx.graph.storage import Storage
-from renorm_onnx.graph.walk import MAX_NESTING, TOO_DEEP, opset_of, subgraphs
+from renorm_onnx.graph.names import Names
+from renorm_onnx.graph.shapes import Shapes
+from renorm_onnx.graph.storage import Array, InMemory, Storage
+from renorm_onnx.graph.walk import MAX_NESTING, STANDARD_DOMAINS, TOO_DEEP, opset_of, subgraphs
 
 __all__ = ["View"]
 
+_WITHOUT_SUBGRAPHS = {"Add", "BatchNormalization", "Concat", "Conv", "Div", "Mul", "Relu", "Sub"}
+
 
 class View:
+    """A copy of `source` as linked nodes and tensors. `write_back` makes a model of its edits."""
+
     def __init__(self, source: Model) -> None:
         self.source = source
         self.model = source.with_proto(copy_of(source.proto))
         self.opset = opset_of(source.proto)
-        self.nodes: list[Node] = []
-        self.scopes = [Scope(self.model.proto.graph)]
+        self.scopes = [Scope(self.model.proto.graph)]  # Each after the one that encloses it.
+        self.names = Names()
+        self.constants = Constants(self)
+        self.shapes = Shapes(self)
         self.edited: dict[Node, None] = {}  # Ordered, so that the output is deterministic.
-        self.before: dict[Node, list[Node]] = defaultdict(list)
-        self.after: dict[Node, list[Node]] = defaultdict(list)
         self.released: list[Value] = []  # Each lost a reader, and may now be unused.
         self.new_constants: list[tuple[Value, Value | None]] = []
-        self._names: set[str] = set()
-        self._suffixes: Counter[str] = Counter()
-        self._owners: dict[Scope, Node] = {}
-        self._is_sorted = True
+        domains = (entry.domain for entry in source.proto.opset_import)
+        self._domain = next((domain for domain in domains if domain in STANDARD_DOMAINS), "")
+        self._orders, self._is_sorted = itertools.count(), True
         for scope in self.scopes:  # Grows as subgraphs are met.
             self._import(scope)
         if not self._is_sorted:
-            self._refuse_cycles()
+            self._sort()
+        for node in self.nodes:
+            mark_static(node)
 
-    def fresh_name(self, stem: str) -> str:
-        name = stem
-        while name in self._names:
-            self._suffixes[stem] += 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        self._names.add(name)
-        return name
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes of all scopes, one scope after another."""
+        return [node for scope in self.scopes for node in scope.nodes]
 
     def new_value(self, like: Value, suffix: str) -> Value:
-        """A tensor with the shape and type of `like`."""
-        value = Value(self.fresh_name(f"{like.name}_{suffix}"), like.scope)
-        value.source_name = like.source_name
-        return value
+        """A tensor in the scope of `like`, named after it."""
+        return Value(self.names.fresh(f"{like.name}_{suffix}"), like.scope)
 
-    def new_constant(self, stem: str, storage: Storage, replaces: Value | None = None) -> Value:
+    def new_constant(
+        self, stem: str, values: Storage | Array, replaces: Value | None = None
+    ) -> Value:
         """An initializer. It takes the name and place of `replaces` if that falls out of use."""
-        value = Value(self.fresh_name(stem), self.scopes[0])
-        value.storage = storage
+        # Before IR 4 every initializer is an input too, which those of a subgraph cannot be.
+        in_place = replaces is not None and self.model.proto.ir_version >= 4
+        scope = replaces.scope if replaces and in_place else self.scopes[0]
+        value = Value(self.names.fresh(stem), scope)
+        value.storage = values if isinstance(values, Storage) else InMemory(values)
+        value.is_static = scope.is_edited = True
         self.new_constants.append((value, replaces))
         return value
 
@@ -75,93 +84,108 @@ class View:
         name: str = "",
         **attributes: Any,
     ) -> Node:
-        """Add a standard operator next to `anchor`, which may be a removed node."""
+        """Add a standard operator next to `anchor`, which may have just been removed."""
         if anchor.name and not name:
-            name = self.fresh_name(f"{anchor.name}_{op_type}")
-        proto = onnx.helper.make_node(op_type, [], [], name or None, **attributes)
+            name = self.names.fresh(f"{anchor.name}_{op_type}")
+        domain = self._domain or None
+        proto = onnx.helper.make_node(op_type, [], [], name or None, None, domain, **attributes)
         node = Node(proto, anchor.scope, anchor.order, [output])
-        node.inputs.extend(inputs)
-        (self.after if after else self.before)[anchor].append(node)
-        self.edited[node] = None
+        _connect(node, list(inputs))
+        mark_static(node)
+        anchor.scope.beside[anchor, after].append(node)
+        anchor.has_neighbours = True
+        self.touch(node)
         return node
 
     def remove(self, node: Node) -> None:
-        # It stays in the reader lists of its inputs: leaving those takes linear time.
+        """Take `node` out. It still lists its inputs and outputs, but they no longer list it."""
         node.removed = True
-        node.outputs.clear()
+        for value in node.inputs:
+            value.outputs.pop(node, None)
+        for value in node.outputs:
+            value.producer = None
         self.released += node.inputs
-        self.edited[node] = None
+        self.touch(node)
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
-        if index == len(node.inputs):
-            node.inputs.append(value)
-        else:
-            self.released.append(node.inputs[index])
-            node.inputs[index] = value
-        self.edited[node] = None
+        """Replace an input, or give one that was optional."""
+        while len(node.inputs) <= index:
+            _connect(node, [Value("", node.scope)])
+        old, node.inputs[index] = node.inputs[index], value
+        old.outputs[node] -= 1
+        if not old.outputs[node]:
+            del old.outputs[node]
+        value.outputs[node] = value.outputs.get(node, 0) + 1
+        self.released.append(old)
+        self.touch(node)
 
     def set_output(self, node: Node, old: Value, new: Value) -> None:
         node.outputs[node.outputs.index(old)] = new
-        self.edited[node] = None
+        old.producer, new.producer = None, node
+        self.touch(node)
 
     def move_readers(self, old: Value, new: Value) -> None:
-        for reader in list(old.outputs):
-            if not reader.removed:
+        for reader, count in list(old.outputs.items()):
+            for _ in range(count):
                 self.set_input(reader, reader.position(old), new)
 
     def rename(self, value: Value) -> None:
         """Give a new name to a tensor whose values have changed."""
         if value.name == value.source_name:
-            value.name = self.fresh_name(f"{value.name}_rescaled")
-        self.edited.update(dict.fromkeys(value.inputs + value.outputs))
+            value.name = self.names.fresh(f"{value.name}_rescaled")
+            for node in (*value.inputs, *value.outputs):
+                self.touch(node)
+
+    def touch(self, node: Node) -> None:
+        """Note that `node` has to be written anew."""
+        self.edited[node] = None
+        node.scope.is_edited = True
 
     def _import(self, scope: Scope) -> None:
-        if len(scope.address) > MAX_NESTING:
+        if scope.depth > MAX_NESTING:
             raise self._error(TOO_DEEP)
         graph, values = scope.proto, scope.values
-        inputs = scope.ports = {info.name for info in graph.input}
+        inputs = dict.fromkeys(info.name for info in graph.input)
         # From IR 4 on, an initializer that is also an input is only a default.
         overridable = inputs if self.model.proto.ir_version >= 4 else ()
         trained = len(self.model.proto.training_info) > 0
-        for tensor in graph.initializer:
-            name = tensor.name
-            value = values[name] = Value(name, scope)
-            if name not in overridable and not trained:
-                value.initializer = tensor
+        for tensor in graph.initializer[:]:
+            value = Value(tensor.name, scope)
+            values[value.name] = value
+            if value.name not in overridable and not trained:
+                value.initializer = value.stored = tensor
+                value.is_static = True
+            else:
+                value.is_default = not trained
         for name in (*inputs, *(sparse.values.name for sparse in graph.sparse_initializer)):
             if name not in values:
                 values[name] = Value(name, scope)
-        for proto in graph.node:
+        scope.inputs = [values[name] for name in inputs]
+        for proto in graph.node[:]:
             outputs = [Value(name, scope) for name in proto.output[:]]
             for value in outputs:
                 if value.name and values.setdefault(value.name, value) is not value:
                     raise self._error(f"tensor {value.name!r} is defined twice")
-            node = Node(proto, scope, len(self.nodes), outputs)
-            self.nodes.append(node)
-            scope.nodes.append(node)
-            self._names.add(node.name)
-        self._names.update(values)
+            scope.listed.append(Node(proto, scope, next(self._orders), outputs))
+        self.names.update(values, (node.name for node in scope.listed))
         self._link(scope)
 
     def _link(self, scope: Scope) -> None:
-        values, owner, children = scope.values, self._owners.get(scope), 0
-        for node in scope.nodes:
-            inputs = [values.get(name) or self._outer(scope, name) for name in node.proto.input[:]]
-            node.inputs.extend(inputs)
-            for value in inputs:
-                if value.inputs and not _precedes(value.inputs[0], node, self._owners):
+        values = scope.values
+        for node in scope.listed:
+            _connect(node, [values.get(n) or self._outer(scope, n) for n in node.proto.input[:]])
+            for value in node.inputs:
+                if value.producer and not _precedes(value.producer, node):
                     self._is_sorted = False
-            for body in subgraphs(node.proto):
-                child = Scope(body, scope, (*scope.address, children))
-                children += 1
-                self._owners[child] = node
-                self.scopes.append(child)
-        for info in scope.proto.output:
-            (values.get(info.name) or self._outer(scope, info.name)).is_output = True
-        if owner is not None:
-            for name, value in values.items():
-                if outer := owner.scope.find(name):
-                    value.is_shadowed = outer.is_shadowed = True
+            if node.kind not in _WITHOUT_SUBGRAPHS:
+                node.bodies = tuple(Scope(body, node) for body in subgraphs(node.proto))
+                self.scopes += node.bodies
+        scope.outputs = [self._outer(scope, info.name) for info in scope.proto.output]
+        for value in scope.outputs:
+            value.is_output = True
+        for name, value in values.items() if scope.owner else ():
+            if scope.owner and (outer := scope.owner.scope.find(name)):
+                value.is_shadowed = outer.is_shadowed = True
 
     def _outer(self, scope: Scope, name: str) -> Value:
         value = scope.find(name) if name else Value("", scope)
@@ -169,22 +193,31 @@ class View:
             raise self._error(f"tensor {name!r} is used, but nothing defines it")
         return value
 
-    def _refuse_cycles(self) -> None:
+    def _sort(self) -> None:
         sorter: graphlib.TopologicalSorter[Node] = graphlib.TopologicalSorter()
         for node in self.nodes:
             sorter.add(node, *(value.producer for value in node.inputs if value.producer))
-            if node.scope in self._owners:
-                sorter.add(self._owners[node.scope], node)
+            if node.scope.owner:
+                sorter.add(node.scope.owner, node)
         try:
-            sorter.prepare()
+            for order, node in enumerate(sorter.static_order()):
+                node.order = order
         except graphlib.CycleError as error:
             raise self._error(f"the graph has a cycle through {error.args[1][0]}") from error
+        for scope in self.scopes:
+            scope.listed.sort(key=lambda node: node.order)
 
     def _error(self, cause: str) -> InputError:
         return InputError(f"{self.source.label}: {cause}")
 
 
-def _precedes(producer: Node, reader: Node, owners: dict[Scope, Node]) -> bool:
-    while reader.scope is not producer.scope:
-        reader = owners[reader.scope]
+def _connect(node: Node, inputs: list[Value]) -> None:
+    node.inputs += inputs
+    for value in inputs:
+        value.outputs[node] = value.outputs.get(node, 0) + 1
+
+
+def _precedes(producer: Node, reader: Node) -> bool:
+    while reader.scope is not producer.scope and reader.scope.owner:
+        reader = reader.scope.owner
     return producer.order < reader.order

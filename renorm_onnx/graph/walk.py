@@ -6,6 +6,7 @@ Hot loops slice a repeated field first: iterating over one ends in an exception,
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import onnx
 
@@ -18,6 +19,7 @@ __all__ = [
     "all_tensors",
     "nested_nodes",
     "opset_of",
+    "replace_items",
     "subgraphs",
     "tensors_in",
 ]
@@ -34,6 +36,12 @@ _HOLDERS = {_GRAPH, _GRAPHS, _Attribute.TENSOR, _Attribute.TENSORS, _Attribute.S
 def opset_of(model: onnx.ModelProto | onnx.FunctionProto) -> int:
     """The version of the standard operators, or 0 if the model uses none."""
     return next((e.version for e in model.opset_import if e.domain in STANDARD_DOMAINS), 0)
+
+
+def replace_items(field: Any, items: list[Any]) -> None:
+    """Give a repeated field other messages, which may come from the field itself."""
+    del field[:]
+    field.extend(items)
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -9,15 +9,7 @@ import numpy as np
 
 from renorm_onnx.graph.storage import Array
 
-__all__ = ["IDENTITY", "Affine", "Blocked", "compact"]
-
-
-class Blocked(Exception):
-    """Why a fold cannot be made. `by_shift` says that the scale alone would have got through."""
-
-    def __init__(self, reason: str, *, by_shift: bool = False) -> None:
-        super().__init__(reason)
-        self.by_shift = by_shift
+__all__ = ["IDENTITY", "Affine", "compact"]
 
 
 def compact(values: Array) -> Array:

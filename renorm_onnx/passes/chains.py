@@ -15,17 +15,19 @@ from typing import Any
 import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
-from renorm_onnx.graph.shapes import Shape
 from renorm_onnx.graph.storage import Array, numpy_type
 from renorm_onnx.passes.affine import IDENTITY, Affine, compact
+from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.context import Context
-from renorm_onnx.passes.guards import KEPT_APART, LIMITS
-from renorm_onnx.passes.norm import CHAIN, Norm, Signal
+from renorm_onnx.passes.fusions import fused_into
+from renorm_onnx.passes.guards import LIMITS
+from renorm_onnx.passes.norm import CHAIN, KEPT_APART, Norm, Signal
 
-__all__ = ["ARITHMETIC", "channel_constant", "find_chain"]
+__all__ = ["ARITHMETIC", "channel_constant", "find_chain", "scalar_step"]
 
 ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 
+_LARGEST_SCALAR_GAIN = 1000  # Beyond it, scalars make a mask, not a norm.
 _LONGEST = 32  # Nodes in one norm. A longer run becomes several.
 _LARGEST_SPELLED_CONSTANT = 1 << 22  # A larger one is not read to see whether it is per-channel.
 
@@ -36,6 +38,7 @@ class _Step:
     affine: Affine
     data_index: int
     dtype: np.dtype[Any] | None = None  # None for a node that changes nothing.
+    fused: str | None = None
 
     @property
     def shifts(self) -> bool:
@@ -51,8 +54,7 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
     node = value.producer
     if node is not None and node.kind == "Expand":  # As `expand_as` exports.
         shape = context.shapes.of(x)
-        if shape is not None and None not in shape and shape == context.shapes.of(value):
-            context.constants.evaluated.append(node)
+        if shape is not None and shape == context.shapes.of(value):
             value = node.inputs[0]
     if value.initializer is not None:
         dims = value.initializer.dims[:]
@@ -61,33 +63,27 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
     array = context.constants.array(value)
     if array is None or array.dtype not in LIMITS or not array.size:
         return None
-    fits = not array.ndim or _keeps_shape(context.shapes.outline(x)[0], array)
-    if not (fits or _keeps_shape(context.shapes.of(x), array)):
+    shape = context.shapes.of(x) if array.ndim else ()
+    if shape is None or array.ndim > len(shape):
         return None
+    for axis, size in enumerate(array.shape, -array.ndim):
+        if size != 1 and size != shape[axis] and not context.shapes.may_have(x, axis, size):
+            return None  # The constant may be what widens `x`.
     if array.size > max(array.shape, default=1):
         array = compact(array)
     return array if array.size == max(array.shape, default=1) else None
 
 
-def _keeps_shape(shape: Shape | None, constant: Array) -> bool:
-    if shape is None or constant.ndim > len(shape):
-        return False
-    return all(
-        size in (1, dim) for size, dim in zip(constant.shape[::-1], shape[::-1], strict=False)
-    )
-
-
 def _step(context: Context, node: Node) -> _Step | None:
     if node.kind not in ARITHMETIC or len(node.inputs) != 2 or len(node.outputs) != 1:
         return None
-    first, second = map(context.constants.is_static, node.inputs)
+    first, second = node.inputs[0].is_static, node.inputs[1].is_static
     if first == second or (first and node.op == "Div"):
         return None
     x, operand = node.inputs[::-1] if first else node.inputs
     stored = channel_constant(context, operand, x)
     if stored is None:
         return None
-    context.shapes.copy_outline(x, node.outputs[0])
     constant = stored.astype(np.float64)
     if node.op in ("Mul", "Div"):
         affine = Affine(constant if node.op == "Mul" else 1 / constant, np.zeros(constant.shape))
@@ -96,24 +92,35 @@ def _step(context: Context, node: Node) -> _Step | None:
     else:
         sign = np.full(constant.shape, -1.0 if first else 1.0)
         affine = Affine(sign, -sign * constant)
-    return _Step(node, affine, int(first), stored.dtype)
+    return _Step(node, affine, int(first), stored.dtype, fused_into(node, not affine.axes))
+
+
+def scalar_step(context: Context, node: Node) -> tuple[Value, float, float] | None:
+    """The input, the scale and the shift of arithmetic with one number."""
+    step = _step(context, node)
+    if step is None or step.affine.axes:
+        return None
+    return node.inputs[step.data_index], step.affine.scale.item(), step.affine.shift.item()
 
 
 def _is_kept_apart(node: Node) -> bool:
-    return bool(node.proto.doc_string.endswith(KEPT_APART))
+    return any(entry.key == KEPT_APART for entry in node.proto.metadata_props[:])
 
 
 def _run(context: Context, first: _Step, taken: Container[Node]) -> list[_Step]:
     steps, last, axes = [first], first, set(first.affine.axes)
+    is_kept_apart = _is_kept_apart(first.node)
     centred, shift_at = False, 0 if first.shifts else None
     while len(steps) < _LONGEST and (node := steps[-1].node.outputs[0].sole_reader):
-        if node in taken or _is_kept_apart(node) != _is_kept_apart(first.node):
+        if node in taken or _is_kept_apart(node) != is_kept_apart:
             break
         if context.changes_nothing(node):
             steps.append(_Step(node, IDENTITY, 0))
             continue
         step = _step(context, node)
-        if step is None or len(axes.union(step.affine.axes)) > 1 or (step.shifts and last.shifts):
+        if step is None or step.fused != first.fused:
+            break
+        if len(axes.union(step.affine.axes)) > 1 or (step.shifts and last.shifts):
             break
         if step.scales and last.shifts:
             if centred:  # That shift is the mean of the next norm.
@@ -167,16 +174,31 @@ def find_chain(context: Context, node: Node, taken: Container[Node]) -> Norm | N
         [step.affine for step in steps],
         centring,
     )
-    if not norm.signal.affine.axes:
-        norm.is_incidental = not centring or len(context.shapes.outline(norm.x)[0] or ()) < 2
+    norm.is_norm = _is_norm(context, norm, steps)
     if not np.isfinite(norm.signal.affine.scale + norm.signal.affine.shift).all():
-        norm.obstacle = "its constants are not finite, or it divides by zero"
-        norm.warnings.append(norm.obstacle)
+        norm.obstacle = Blocked("its constants are not finite, or it divides by zero")
+        norm.warnings.append(str(norm.obstacle))
     elif _is_kept_apart(node):
-        norm.obstacle = "it subtracts a mean so large that folding it would cancel the signal"
-    elif fused := _fused_operator(norm):
-        norm.obstacle = f"it is part of a spelled-out {fused}, which runtimes fuse only if whole"
+        norm.obstacle = Blocked(
+            "it subtracts a mean so large that folding it would cancel the signal"
+        )
+    elif first.fused:
+        norm.obstacle = Blocked(
+            f"it ends a spelled-out {first.fused}, which runtimes fuse only if whole"
+        )
     return norm
+
+
+def _is_norm(context: Context, norm: Norm, steps: list[_Step]) -> bool:
+    """A norm scales or centres each channel, or does both with scalars. A bias is none."""
+    affine = norm.signal.affine
+    subtracts = any(step.node.op == "Sub" and step.data_index == 0 for step in steps)
+    if affine.axes:
+        return subtracts or any(step.scales for step in steps)
+    is_centring = (
+        subtracts and norm.centring > 0 and np.abs(affine.scale).max() < _LARGEST_SCALAR_GAIN
+    )
+    return bool(is_centring) and len(context.shapes.of(norm.x) or ()) > 1
 
 
 def _doubtful_step(context: Context, node: Node) -> Norm | None:
@@ -184,11 +206,7 @@ def _doubtful_step(context: Context, node: Node) -> Norm | None:
     if node.op == "Add" or len(node.inputs) != 2 or len(node.outputs) != 1:
         return None
     x, tensor = node.inputs[0], node.inputs[1].stored
-    if (
-        tensor is None
-        or context.constants.is_static(x)
-        or numpy_type(tensor.data_type) not in LIMITS
-    ):
+    if tensor is None or x.is_static or numpy_type(tensor.data_type) not in LIMITS:
         return None
     axes = [axis for axis in range(-len(tensor.dims), 0) if tensor.dims[axis] != 1]
     shape = context.shapes.of(x) if len(axes) == 1 else ()
@@ -196,25 +214,5 @@ def _doubtful_step(context: Context, node: Node) -> Norm | None:
         len(shape) < len(tensor.dims) or not shape or isinstance(shape[axes[0]], int)
     ):
         return None
-    obstacle = f"the shape of {x.name!r} is not fixed, so the constant may be what widens it"
+    obstacle = Blocked("the shape of {} is not fixed, so the constant may be what widens it", x)
     return Norm([node], CHAIN, np.dtype(np.float32), obstacle=obstacle)
-
-
-def _comes_from(value: Value, *kinds: Container[str]) -> bool:
-    """Whether some path back from `value` passes operators of these kinds, in this order."""
-    node = value.producer
-    if node is None or node.kind not in kinds[0]:
-        return False
-    return len(kinds) == 1 or any(_comes_from(operand, *kinds[1:]) for operand in node.inputs)
-
-
-def _fused_operator(norm: Norm) -> str | None:
-    if norm.signal.affine.axes:
-        is_affine_tail = norm.spelling in (["Mul"], ["Mul", "Add"])
-        divided = is_affine_tail and _comes_from(norm.x, {"Div"}, {"Sqrt"}, {"Add"}, {"ReduceMean"})
-        return "LayerNormalization" if divided else None
-    gate = {"Erf", "Tanh"}
-    if norm.spelling == ["Mul"] and _comes_from(norm.x, {"Mul"}, {"Add"}, gate):
-        return "Gelu"
-    reader = norm.y.sole_reader
-    return "Gelu" if _comes_from(norm.x, gate) and reader and reader.kind == "Mul" else None

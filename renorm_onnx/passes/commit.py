@@ -1,6 +1,6 @@
 """Carrying out plans. Weights are only recorded here; they are computed when they are written.
 
-A tensor that keeps its name keeps its values, so that two models can be compared layer by layer.
+A tensor that keeps its name keeps its values, so that two models can be compared region by region.
 """
 
 from __future__ import annotations
@@ -8,49 +8,41 @@ from __future__ import annotations
 import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
-from renorm_onnx.graph.storage import InMemory
 from renorm_onnx.graph.view import View
-from renorm_onnx.passes.absorb import Layer
-from renorm_onnx.passes.context import Context
-from renorm_onnx.passes.guards import KEPT_APART, LIMITS
-from renorm_onnx.passes.norm import Norm
-from renorm_onnx.passes.quantized import QuantizedKernel
-from renorm_onnx.passes.vetting import Plan
+from renorm_onnx.passes.growth import Version, version_of
+from renorm_onnx.passes.layer import Layer
+from renorm_onnx.passes.norm import Norm, Outcome
+from renorm_onnx.passes.plan import Plan
+from renorm_onnx.passes.quantized import QuantizedWeights
+from renorm_onnx.passes.state import State
 
-__all__ = ["commit", "detach", "drop_round_trips", "write_layer"]
+__all__ = ["commit", "write_layers"]
 
 
-def commit(view: View, plan: Plan) -> None:
+def commit(state: State, plan: Plan) -> list[Value]:
+    """Take the plan's norms out of the graph. Returns the tensors around which things changed."""
+    view, upstream = state.view, plan.moves[-1].upstream
+    touched = [value for move in plan.moves for value in move.maps]
+    touched += (value for end in plan.into + plan.undone_by for value in (end.x, end.y))
+    state.growth.spend(state.growth.price(plan.layers, plan.norms), plan.layers)
     for layer, parameters in plan.layers.items():
         layer.parameters = parameters
     for norm, signal in plan.signals.items():
         norm.signal, norm.changed = signal, True
-    replaced = {norm.x if plan.upstream else norm.y for norm in plan.norms}
-    for value, affine in plan.maps.items():
-        if value not in replaced and not affine.is_identity:
-            view.rename(value)
+    replaced = {norm.x if upstream else norm.y for norm in plan.norms}
+    for move in plan.moves:
+        for value, affine in move.maps.items():
+            if value not in replaced and not affine.is_identity:
+                view.rename(value)
+    outcome = Outcome("upstream" if upstream else "downstream", plan.into, plan.undone_by)
     for norm in plan.norms:
-        _bypass(view, norm, upstream=plan.upstream)
-
-
-def detach(view: View, norm: Norm) -> tuple[Value, Value]:
-    """Remove the nodes of `norm`. Returns its input, and its output, which now has no producer."""
-    x, y = norm.x, norm.y
-    inner = [node.outputs[0] for node in norm.nodes[:-1]]
-    for node in norm.nodes:
-        view.remove(node)
-    del norm.nodes[0].inputs[norm.data_index]
-    for value in inner:
-        view.move_readers(value, x)  # They read only its shape.
-    for node in norm.subtraction:
-        if not node.proto.doc_string.endswith(KEPT_APART):
-            node.proto.doc_string = f"{node.proto.doc_string} {KEPT_APART}".lstrip()
-            view.edited[node] = None
-    return x, y
+        _bypass(view, norm, upstream=upstream)
+        state.note_gone(norm, outcome)
+    return touched
 
 
 def _bypass(view: View, norm: Norm, *, upstream: bool) -> None:
-    x, y = detach(view, norm)
+    x, y = norm.detach(view)
     if upstream and x.producer and x.scope is y.scope and not y.is_shadowed:
         view.set_output(x.producer, x, y)
         view.move_readers(x, y)
@@ -65,75 +57,56 @@ def _bypass(view: View, norm: Norm, *, upstream: bool) -> None:
         view.move_readers(y, x)
 
 
-def drop_round_trips(context: Context) -> None:
-    """Remove a lossless pair of casts that had a norm between them.
-
-    onnxruntime removes such a pair too, and forgets the subgraphs that read its result.
-    """
-    view = context.view
-    casts = (node for node in view.edited if node.kind == "Cast" and not node.removed)
-    touched = [reader for node in casts for reader in (node, *node.outputs[0].outputs)]
-    for second in dict.fromkeys(touched):
-        first = second.inputs[0].producer if second.kind == "Cast" and not second.removed else None
-        if first is None or first.kind != "Cast" or second.proto.input[:] == first.proto.output[:]:
-            continue
-        x, y = first.inputs[0], second.outputs[0]
-        before, between, after = map(context.shapes.dtype, (x, first.outputs[0], y))
-        if before is None or between is None or after is None or y.is_output or x.is_shadowed:
-            continue
-        widens = between in LIMITS and between.itemsize > before.itemsize
-        if before == after and (between == before or (before in LIMITS and widens)):
-            view.move_readers(y, x)
-            view.remove(second)
-            if not first.outputs[0].is_output and all(n.removed for n in first.outputs[0].outputs):
-                view.remove(first)
-
-
-def write_layer(view: View, layer: Layer) -> None:
-    node, parameters = layer.node, layer.parameters
-    if parameters.scales is not layer.original.scales:
-        view.set_input(node, layer.weight_index, _weight(view, layer))
-    if parameters.bias is not layer.original.bias and (
-        parameters.bias.any() or layer.original.bias.any()
-    ):
-        _write_bias(view, layer)
-    if layer.bias_node not in (None, node):
-        view.rename(node.outputs[0])
+def write_layers(state: State) -> None:
+    """Give each layer the weights and the bias that it has collected. Equal copies are shared."""
+    view = state.view
+    copies: dict[tuple[Value, Version], Value] = {}
+    for layer in state.layers.changed():
+        node, (bias, scales), original = layer.node, layer.parameters, layer.original
+        is_shifted = bias is not original.bias and bool(
+            np.count_nonzero(bias) or original.bias.any()
+        )
+        offsets = bias.reshape(-1) if is_shifted and layer.bias_index is None else None
+        if scales is not original.scales or offsets is not None:
+            key = layer.source, version_of(layer, layer.parameters)
+            if isinstance(layer.weights, QuantizedWeights):
+                weight = layer.weights.write(scales)
+            elif (weight := copies.get(key)) is None:  # type: ignore[assignment]
+                scaled = layer.weights.scaled(scales, offsets)
+                weight = copies[key] = view.new_constant(
+                    f"{layer.source.name}_folded", scaled, layer.source
+                )
+            view.set_input(node, layer.weight_index, _transposed(view, layer, weight))
+        if is_shifted and layer.bias_index is not None:
+            _write_bias(view, layer, layer.bias_index)
+        if layer.bias_node not in (None, node):
+            view.rename(node.outputs[0])
 
 
-def _weight(view: View, layer: Layer) -> Value:
-    node, kernel, scales = layer.node, layer.kernel, layer.parameters.scales
-    old = (layer.transpose or node).inputs[0 if layer.transpose else layer.weight_index]
-    if isinstance(kernel, QuantizedKernel):
-        weight = kernel.write(scales, node)
-    else:
-        weight = view.new_constant(f"{old.name}_folded", kernel.scaled(scales), old)
-    if layer.transpose is None:
+def _transposed(view: View, layer: Layer, weight: Value) -> Value:
+    if not layer.is_transposed:
         return weight
-    transposed = view.new_value(layer.transpose.outputs[0], "folded")
-    view.insert(node, "Transpose", [weight], transposed, perm=[1, 0])
-    return transposed
+    result = Value(view.names.fresh(f"{weight.name}_transposed"), layer.node.scope)
+    view.insert(layer.node, "Transpose", [weight], result, perm=[1, 0])
+    return result
 
 
-def _write_bias(view: View, layer: Layer) -> None:
+def _write_bias(view: View, layer: Layer, index: int) -> None:
     node, holder = layer.node, layer.bias_node
-    values = layer.parameters.bias.astype(layer.dtype)
-    if node.op.startswith("Conv"):
-        values = values.reshape(-1)
-    old = holder.operand(layer.bias_index) if holder else None
-    stem = f"{old.name}_folded" if old else f"{node.label}_bias"
-    bias = view.new_constant(stem, InMemory(np.asarray(values)), old)
+    values = np.asarray(layer.stored_bias(layer.parameters.bias).astype(layer.dtype))
+    old = holder.operand(index) if holder else None
+    bias = view.new_constant(f"{old.name}_folded" if old else f"{node.label}_bias", values, old)
     if holder is None:
         _append_add(view, node, bias)
         return
-    view.set_input(holder, layer.bias_index, bias)
-    for attribute in node.proto.attribute:
-        if attribute.name == "beta":  # Gemm's factor on the bias is now inside it.
+    view.set_input(holder, index, bias)
+    for attribute in node.proto.attribute if node.kind == "Gemm" else ():
+        if attribute.name == "beta":  # The factor on the bias is now inside it.
             attribute.f = 1.0
 
 
-def _append_add(view: View, matmul: Node, bias: Value) -> None:
-    y = matmul.outputs[0]
-    product = view.new_value(y, "product")
-    view.set_output(matmul, y, product)
-    view.insert(matmul, "Add", [product, bias], y, after=True)
+def _append_add(view: View, product: Node, bias: Value) -> None:
+    y = product.outputs[0]
+    unbiased = view.new_value(y, "product")
+    view.set_output(product, y, unbiased)
+    view.insert(product, "Add", [unbiased, bias], y, after=True)

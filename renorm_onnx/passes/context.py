@@ -1,45 +1,53 @@
-"""What the rules may ask about a graph."""
+"""What the rules may ask about a graph. A question without a certain answer raises `Blocked`."""
 
 from __future__ import annotations
 
-from renorm_onnx.graph.constants import Constants
+from renorm_onnx.graph.dims import Shape
 from renorm_onnx.graph.elements import Node, Value
-from renorm_onnx.graph.shapes import Shape, Shapes
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.graph.view import View
-from renorm_onnx.passes.affine import Blocked
+from renorm_onnx.passes.blocked import Blocked
 
-__all__ = ["Context"]
+__all__ = ["CONSTANT_WEIGHTS", "Context"]
+
+CONSTANT_WEIGHTS = "if no caller replaces weights, pass --constant-weights (constant_weights=True)"
 
 
 class Context:
-    def __init__(self, view: View, postpones_checks: bool) -> None:
-        self.view = view
-        self.postpones_checks = postpones_checks
-        self.reads_differently = False  # Set if a rewritten norm may fare better when read again.
-        self.shapes = Shapes(view)
-        self.constants = Constants(view, self.shapes)
+    def __init__(self, view: View) -> None:
+        self.view, self.shapes, self.constants = view, view.shapes, view.constants
+        self.kinds = {node.kind for node in view.nodes}  # Of the source.
 
     def shape(self, value: Value) -> Shape:
         shape = self.shapes.of(value)
         if shape is None:
-            raise Blocked(f"the shape of {value.source_name!r} is unknown")
+            raise Blocked("the shape of {} is unknown", value)
         return shape
 
     def size(self, value: Value, axis: int) -> int:
         shape = self.shape(value)
         size = shape[axis] if -len(shape) <= axis < len(shape) else 1
         if not isinstance(size, int):
-            raise Blocked(f"the size of {value.source_name!r} on axis {axis} is not fixed")
+            raise Blocked("the size of {} along an axis that matters is not fixed", value)
         return size
+
+    def constant(self, value: Value) -> Array:
+        array = self.constants.array(value)
+        if array is None:
+            raise self.not_constant(value)
+        return array
+
+    def not_constant(self, value: Value) -> Blocked:
+        if value.is_default:
+            return Blocked(
+                "{} is listed as an input, so it is not a constant", value, remedy=CONSTANT_WEIGHTS
+            )
+        return Blocked("{} is not a constant, or too large to compute", value)
 
     def argument(self, node: Node, index: int) -> Array | None:
         """An optional input that has to be constant."""
         value = node.operand(index)
-        array = None if value is None else self.constants.array(value)
-        if value is not None and array is None:
-            raise Blocked(f"input {index} of {node} is not constant")
-        return array
+        return None if value is None else self.constant(value)
 
     def integers(self, node: Node, name: str, index: int) -> list[int] | None:
         """A list that older opsets give as attribute `name`, and newer ones as input `index`."""

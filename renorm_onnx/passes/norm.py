@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array
+from renorm_onnx.graph.view import View
 from renorm_onnx.passes.affine import IDENTITY, Affine
+from renorm_onnx.passes.blocked import Blocked
 
-__all__ = ["CHAIN", "Norm", "Signal"]
+__all__ = ["CHAIN", "KEPT_APART", "Norm", "Outcome", "Signal"]
 
 CHAIN = "chain"
+# A metadata key on the subtraction of a large mean. The sigma that it is large against may have
+# gone into weights, so a later fold could not tell that it has to stay.
+KEPT_APART = "ai.renorm.kept_apart"
+
+_ZERO = np.zeros(())
 
 
 @dataclass(frozen=True)
@@ -24,22 +32,23 @@ class Signal:
     affine: Affine
     mean: Array
     sigma: Array
+    is_assumed: bool = False
 
     @classmethod
     def assumed(cls, affine: Affine) -> Signal:
         """For a map that centres nothing: its input or its output, the larger, has spread 1."""
-        return cls(affine, np.zeros(()), 1 / np.maximum(1, np.abs(affine.scale)))
+        return cls(affine, _ZERO, 1 / np.maximum(1, np.abs(affine.scale)), is_assumed=True)
 
-    @cached_property
+    @property
     def is_centred(self) -> bool:
         return bool(np.count_nonzero(self.mean))
 
-    @cached_property
+    @property
     def gamma(self) -> Array:
         """The spread of the output."""
         return np.asarray(np.abs(self.affine.scale) * self.sigma)
 
-    @cached_property
+    @property
     def beta(self) -> Array:
         """The size of the output's mean."""
         return np.asarray(np.abs(self.affine.scale * self.mean + self.affine.shift))
@@ -49,43 +58,68 @@ class Signal:
         """How many times larger than their sum the two terms of `scale * x + shift` are."""
         if not self.is_centred:  # The shift itself may be cancelling a mean.
             return float((self.beta / np.maximum(1, np.abs(self.affine.scale))).max())
-        output = np.maximum(np.maximum(self.gamma, self.beta), 1e-300)
-        return float((np.abs(self.affine.scale * self.mean) / output).max())
+        term = self.affine.scale * self.mean
+        output = np.maximum(self.gamma, np.abs(term + self.affine.shift))
+        return float((np.abs(term) / (output + 1e-300)).max())
 
     def after(self, earlier: Affine) -> Signal:
         """With `earlier` applied to the input first."""
         dead = earlier.scale == 0
         scale = np.where(dead, 1, earlier.scale)
         mean = np.where(dead, 0, (self.mean - earlier.shift) / scale)
-        return Signal(earlier.then(self.affine), mean, self.sigma / np.abs(scale))
+        return Signal(earlier.then(self.affine), mean, self.sigma / np.abs(scale), self.is_assumed)
 
     def then(self, later: Affine) -> Signal:
-        return Signal(self.affine.then(later), self.mean, self.sigma)
+        return Signal(self.affine.then(later), self.mean, self.sigma, self.is_assumed)
+
+    def in_parts(self) -> tuple[Signal, Signal]:
+        """A shift, and a scale to follow it."""
+        scale, shift = self.affine.scale, self.affine.shift / self.affine.scale
+        first = Signal(Affine(np.ones(scale.shape), shift), self.mean, self.sigma, self.is_assumed)
+        return first, Signal(Affine(scale, _ZERO), _ZERO, self.sigma, self.is_assumed)
 
 
-_NO_SIGNAL = Signal.assumed(IDENTITY)
+_UNREAD = Signal.assumed(IDENTITY)
+
+
+class Outcome(NamedTuple):
+    """Where a norm went: into layers or other norms. `undone_by` absorbed its inverse."""
+
+    direction: Literal["upstream", "downstream"] | None
+    into: Sequence[object]
+    undone_by: Sequence[object] = ()
 
 
 @dataclass(eq=False)
 class Norm:
-    """A BatchRenorm, a BatchNormalization, or a chain of arithmetic nodes."""
+    """A BatchRenorm, a BatchNormalization, or a chain of arithmetic nodes.
+
+    Arithmetic that was hardly meant as a norm, such as a bias, has `is_norm` off. It folds if it
+    can. Otherwise it stays exactly as written, absorbs nothing, and is not reported.
+    """
 
     nodes: list[Node]
     form: str
     dtype: np.dtype[Any]
-    signal: Signal = _NO_SIGNAL
+    signal: Signal = _UNREAD
     data_index: int = 0  # Which input of the first node is the activation.
     steps: list[Affine] = field(default_factory=list)
     centring: int = 0  # How many steps it takes to subtract the mean; 0 if none does.
-    # Arithmetic with scalars that was hardly meant as a norm. It folds if it can, or is left alone.
-    is_incidental: bool = False
-    obstacle: str | None = None  # Why the norm must not be touched at all.
+    is_norm: bool = True
+    obstacle: Blocked | None = None  # Why the norm must not be touched at all.
     warnings: list[str] = field(default_factory=list)
+    # What the passes have made of it:
     changed: bool = False  # Whether `signal` has outgrown what the nodes compute.
-    subtraction: list[Node] = field(default_factory=list)  # Set apart, to keep precision.
+    outcome: Outcome | None = None
+    reason: Blocked | None = None  # Why it has not folded.
+    subtraction: Norm | None = None  # Set apart, to keep precision.
+    left_as: list[str] = field(default_factory=list)
+
+    noun = "another norm"
 
     def __post_init__(self) -> None:
         self.name = self.nodes[0].label
+        self.channels = self.signal.affine.scale.size if self.signal.affine.axes else None
         self.spelling = [node.op for node in self.nodes]
 
     def __str__(self) -> str:
@@ -93,13 +127,15 @@ class Norm:
 
     @property
     def x(self) -> Value:
-        value: Value = self.nodes[0].inputs[self.data_index]
-        return value
+        return self.nodes[0].inputs[self.data_index]
 
     @property
     def y(self) -> Value:
-        value: Value = self.nodes[-1].outputs[0]
-        return value
+        return self.nodes[-1].outputs[0]
+
+    @property
+    def is_gone(self) -> bool:
+        return self.outcome is not None
 
     @property
     def is_lone(self) -> bool:
@@ -109,4 +145,18 @@ class Norm:
         """What remains once the first `centring` steps are done."""
         rest = reduce(Affine.then, self.steps[self.centring :])
         before = reduce(Affine.then, self.steps[: self.centring])
-        return Signal(rest, np.zeros(()), self.signal.sigma * np.abs(before.scale))
+        return Signal(rest, _ZERO, self.signal.sigma * np.abs(before.scale))
+
+    def detach(self, view: View) -> tuple[Value, Value]:
+        """Remove the nodes. Returns the input, and the output, which now has no producer."""
+        for node in self.nodes:
+            view.remove(node)
+        for node in self.nodes[:-1]:
+            view.move_readers(node.outputs[0], self.x)  # They read only its shape.
+        for node in self.subtraction.nodes if self.subtraction else ():
+            if all(entry.key != KEPT_APART for entry in node.proto.metadata_props):
+                node.proto.metadata_props.add(
+                    key=KEPT_APART, value="folding it would cancel the signal"
+                )
+                view.touch(node)
+        return self.x, self.y

@@ -1,9 +1,9 @@
-"""The fold of a whole model, from Model to Model."""
+"""The fold of a whole model: inline, build one graph, run each pass over it, write it back."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,34 +14,54 @@ from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.graph.functions import Inlined
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.view import View
-from renorm_onnx.graph.walk import all_nodes
+from renorm_onnx.graph.walk import all_nodes, replace_items
 from renorm_onnx.graph.write_back import write_back
 from renorm_onnx.op.function import attach_functions, ensure_standard_opset, remove_functions
-from renorm_onnx.passes.context import Context
-from renorm_onnx.passes.engine import Engine
+from renorm_onnx.passes.account import account
+from renorm_onnx.passes.cleanup import drop_round_trips
+from renorm_onnx.passes.commit import write_layers
+from renorm_onnx.passes.leftovers import lower_leftovers
+from renorm_onnx.passes.merge import merge_layers
+from renorm_onnx.passes.propagate import propagate
+from renorm_onnx.passes.recognize import recognize
 from renorm_onnx.passes.report import Report
+from renorm_onnx.passes.respell import respell
+from renorm_onnx.passes.state import State
 
-__all__ = ["fold_model"]
+__all__ = ["PASSES", "fold_model"]
 
-_MOST_REPEATS = 4
+PASSES = (
+    respell,
+    recognize,
+    propagate,
+    drop_round_trips,
+    merge_layers,
+    write_layers,
+    lower_leftovers,
+    drop_round_trips,
+    account,
+)
 
 
-def fold_model(model: Model, *, postpone_checks: bool = False) -> tuple[Model, Report]:
-    """Fold `model`, which is not changed. If there is nothing to do, it is the result.
+def fold_model(model: Model, *, merge: bool = True) -> tuple[Model, Report]:
+    """Fold `model`, which is not changed. If there is nothing to do, it is the result."""
+    # The guards test for what is not finite, so NumPy need not warn of it.
+    with _collecting_once(), _blaming_malformed(model), np.errstate(all="ignore"):
+        return _run_passes(model, [run for run in PASSES if merge or run is not merge_layers])
 
-    Whether float32 and float64 weights stay in range takes a pass over them to tell, and they
-    all but always do. With `postpone_checks` that pass is spared; reading the result's weights
-    then raises `Blocked` if they do not, and the caller has to fold again without it.
-    """
-    with _collector_paused(), _blaming_malformed(model):
-        folded, report, unsettled = _fold_once(model, postpone_checks)
-        # A result can tell more than its source, such as shapes that were lost in a norm's nodes.
-        for _ in range(_MOST_REPEATS if unsettled and folded is not model else 0):
-            again, later, _ = _fold_once(folded, postpone_checks)
-            if again is folded:
-                break
-            folded, report = again, Report(report.folded + later.entries)
-    return folded, report
+
+def _run_passes(model: Model, passes: list[Callable[[State], None]]) -> tuple[Model, Report]:
+    inlined = Inlined(model, keep=DOMAIN)
+    view, result, size = View(inlined.model), model, model.nbytes
+    state, count = State(view, Report()), len(view.nodes)
+    for run in passes:
+        run(state)
+    if view.edited:
+        result = inlined.restore_calls(write_back(view))
+        _settle_our_domain(result.proto)
+    state.report.nodes = count, len(view.nodes)
+    state.report.size = size, result.nbytes if view.edited else size
+    return result, state.report
 
 
 @contextmanager
@@ -60,26 +80,16 @@ def _blaming_malformed(model: Model) -> Iterator[None]:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is many objects that all live to the end, and searching them for garbage is slow."""
+def _collecting_once() -> Iterator[None]:
+    """A graph's objects all live to the end, and are then cyclic garbage that holds weights."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        gc.collect(0)
         if was_enabled:
             gc.enable()
-
-
-def _fold_once(model: Model, postpone_checks: bool) -> tuple[Model, Report, bool]:
-    inlined = Inlined(model, keep=DOMAIN)
-    context, result = Context(View(inlined.model), postpone_checks), model
-    with np.errstate(all="ignore"):  # The guards test for what is not finite.
-        report = Engine(context).run()
-    if context.view.edited:
-        result = inlined.restore_calls(write_back(context.view, context.constants.is_pure))
-        _settle_our_domain(result.proto)
-    return result, report, context.shapes.has_gaps or context.reads_differently
 
 
 def _settle_our_domain(proto: onnx.ModelProto) -> None:
@@ -91,7 +101,5 @@ def _settle_our_domain(proto: onnx.ModelProto) -> None:
     remove_functions(proto, keep=called)
     if called:
         attach_functions(proto)
-        return
-    for index in reversed(range(len(proto.opset_import))):
-        if proto.opset_import[index].domain == DOMAIN:
-            del proto.opset_import[index]
+    else:
+        replace_items(proto.opset_import, [e for e in proto.opset_import if e.domain != DOMAIN])

@@ -1,169 +1,152 @@
-"""Planning one fold. Nothing here changes the graph.
-
-Each tensor that the fold would change gets a map. Going upstream, the tensor is to become
-`map(old)`; going downstream, `old` was `map(new)`. Maps spread through the operators that commute
-with them until every path ends in a layer or in another norm. One that lies against the direction
-of the fold, such as a second reader of a layer's output, absorbs the inverse.
-"""
+"""A plan for one fold: what each layer and norm would become, and whether that is safe."""
 
 from __future__ import annotations
 
-import heapq
-import itertools
-from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
-from renorm_onnx.passes import carry, guards, joins
-from renorm_onnx.passes.absorb import Layers
-from renorm_onnx.passes.affine import IDENTITY, Affine, Blocked
-from renorm_onnx.passes.norm import Norm
-from renorm_onnx.passes.search import Budget, Sharing
-from renorm_onnx.passes.vetting import End, Plan, vet
+from renorm_onnx.passes import guards
+from renorm_onnx.passes.affine import Affine
+from renorm_onnx.passes.blocked import Blocked
+from renorm_onnx.passes.layer import Layer, Parameters
+from renorm_onnx.passes.norm import Norm, Signal
+from renorm_onnx.passes.quantized import QuantizedWeights
+from renorm_onnx.passes.state import State
 
-__all__ = ["Planner"]
+__all__ = ["End", "Move", "Plan", "check_gain", "vet"]
 
-_SUMMING = {*carry.SUMMING, *joins.SUMS, "Mean"}
-
-
-class Planner:
-    def __init__(self, layers: Layers, norm_at: Mapping[Node, Norm]) -> None:
-        self.layers = layers
-        self.context = layers.context
-        self.norm_at = norm_at
-        self.budget = Budget(len(self.context.view.nodes))
-        self.ticks = itertools.count()  # Breaks ties in the queue.
-
-    def plan(self, norm: Norm, *, upstream: bool, seen: set[Value]) -> Plan:
-        """A plan, or `Blocked` with the first obstacle. `seen` collects the tensors looked at."""
-        first_obstacle = None
-        sharing, recruits = Sharing(self.layers, self.budget), not upstream
-        while True:
-            search = _Search(self, Plan([norm], upstream), sharing, recruits)
-            try:
-                return search.run()
-            except Blocked as blocked:
-                first_obstacle = first_obstacle or str(blocked)
-                if len(search.plan.norms) > 1:
-                    recruits = False
-                elif not (blocked.by_shift and sharing.try_another()):
-                    raise Blocked(first_obstacle) from None
-            finally:
-                seen.update(search.plan.maps)
+_ADDING = {"Add", "ReduceSum", "Sub", "Sum"}
+# These compute on rescaled activations; the other operators only move or select them.
+_COMPUTING = _ADDING | {"AveragePool", "Cast", "GlobalAveragePool", "Mean", "ReduceMean"}
 
 
-class _Search:
-    def __init__(self, planner: Planner, plan: Plan, sharing: Sharing, recruits: bool) -> None:
-        self.planner, self.context, self.budget = planner, planner.context, planner.budget
-        self.plan, self.sharing, self.recruits = plan, sharing, recruits
-        self.removed = set(plan.norms)
-        self.settled: set[Node] = set()
-        self.queued: set[Node] = set()
-        self.queue: list[tuple[bool, int, int, Node]] = []
-        self.inverts = False
+class End(NamedTuple):
+    """Where a path stops: at the input of `absorber` if that `reads`, else at its output."""
 
-    def run(self) -> Plan:
-        self.budget.begin()
-        norm = self.plan.norms[0]
-        changed, kept = (norm.x, norm.y) if self.plan.upstream else (norm.y, norm.x)
-        self.plan.maps |= {kept: IDENTITY, changed: norm.signal.affine}
-        self._spread(changed, norm.signal.affine)
-        while self.queue:
-            node = heapq.heappop(self.queue)[-1]
-            if node not in self.settled:
-                self._settle(node)
-        vet(self.plan)
-        return self.plan
+    absorber: Layer | Norm
+    affine: Affine
+    reads: bool
 
-    def _assign(self, value: Value, affine: Affine, node: Node) -> None:
-        known = self.plan.maps.get(value)
-        if known is None:
-            self.plan.maps[value] = affine
-            if not affine.is_identity:
-                self._spread(value, affine)
-        elif not known.matches(affine):
-            reason = f"two paths meet at {node} and need different maps of {value.source_name!r}"
-            raise Blocked(reason, by_shift=True)
 
-    def _spread(self, value: Value, affine: Affine) -> None:
-        if value.is_output:
-            raise Blocked(f"{value.source_name!r} is an output of its graph")
-        if self.context.constants.is_static(value):
-            raise Blocked(f"{value.source_name!r} is a constant")
-        if value.producer is None:
-            raise Blocked(f"{value.source_name!r} is an input of its graph")
-        self._reach(value.producer, value, affine, reads=False)
-        self.budget.spend(len(value.outputs))
-        for reader in dict.fromkeys(value.outputs):
-            if reader not in self.queued and reader.reads_values_of(value):
-                self._reach(reader, value, affine, reads=True)
+@dataclass
+class Move:
+    """The maps in `carried` leaving their norms in one direction. The search finds the rest.
 
-    def _reach(self, node: Node, value: Value, affine: Affine, *, reads: bool) -> None:
-        if (norm := self.planner.norm_at.get(node)) is not None:
-            if norm in self.removed:
-                return
-            if norm.obstacle or norm.is_incidental or value is not (norm.x if reads else norm.y):
-                raise Blocked(f"{node} is in the way")
-            self._end(End(norm, affine, reads))
-        elif (layer := self.planner.layers.at(node)) is not None:
-            self._end(End(layer, layer.vectors(affine, on_inputs=reads), reads))
-        elif node.kind in carry.RULES or node.kind in joins.RULES:
-            # Producers first, latest first; then readers in order, so their operands are known.
-            self.queued.add(node)
-            order = node.order if reads else -node.order
-            heapq.heappush(self.queue, (reads, order, next(self.planner.ticks), node))
-        else:
-            verb = "produces" if not reads else "also reads" if self.plan.upstream else "reads"
-            raise Blocked(f"{node} {verb} {value.source_name!r} and does not commute with a norm")
+    Going upstream, a tensor is to become `maps[tensor]` of its old values; going downstream, its
+    old values were that map of the new ones.
+    """
 
-    def _end(self, end: End) -> None:
-        self.plan.ends.append(end)
-        if end.reads == self.plan.upstream and not self.inverts:
-            self.inverts = True  # `vet` checks this too, but only after the whole search.
-            guards.check_inverse(self.plan.norms[0].signal, self.plan.norms[0].dtype)
+    carried: dict[Norm, Signal]
+    upstream: bool
+    maps: dict[Value, Affine] = field(default_factory=dict)
+    ends: list[End] = field(default_factory=list)
+    crossed: set[Node] = field(default_factory=set)
 
-    def _settle(self, node: Node) -> None:
-        maps = self.plan.maps
-        self.budget.spend(len(node.inputs) + len(node.outputs))
-        self.settled.add(node)
-        self.plan.sums |= node.kind in _SUMMING
-        if node.kind == "Concat" and self.recruits and node.outputs[0] not in maps:
-            self._recruit(node)
+
+@dataclass
+class Plan:
+    """One move, or two if scale and shift part ways, with what `vet` makes of their ends."""
+
+    moves: list[Move] = field(default_factory=list)
+    layers: dict[Layer, Parameters] = field(default_factory=dict)
+    signals: dict[Norm, Signal] = field(default_factory=dict)
+    into: list[Layer | Norm] = field(default_factory=list)
+    undone_by: list[Layer | Norm] = field(default_factory=list)
+
+    @property
+    def norms(self) -> dict[Norm, Signal]:
+        return self.moves[0].carried
+
+
+def vet(state: State, move: Move, earlier: Plan) -> Plan:
+    """`earlier` with `move` added, if every guard allows it."""
+    plan = Plan(
+        [*earlier.moves, move],
+        dict(earlier.layers),
+        dict(earlier.signals),
+        earlier.into[:],
+        earlier.undone_by[:],
+    )
+    norm, signals = next(iter(move.carried)), move.carried.values()
+    if not (norm.is_norm or move.ends):
+        raise Blocked("it has no effect")
+    dtypes = {norm.dtype, *(end.absorber.dtype for end in move.ends)}
+    dtype = max(dtypes, key=lambda dtype: guards.LIMITS[dtype].epsilon)
+    into_layers = move.upstream and all(isinstance(end.absorber, Layer) for end in move.ends)
+
+    def faintest() -> float:
+        return min(guards.faintest_scale(s, dtype, after_layer=into_layers) for s in signals)
+
+    inverts = any(end.reads == move.upstream for end in move.ends)
+    kinds = {node.kind for node in move.crossed}
+    least = faintest() if kinds & _COMPUTING else None
+    for signal in signals:
+        guards.check_cancellation(signal, dtype, upstream=into_layers)
+        if inverts:
+            guards.check_inverse(signal, dtype)
+        elif least is not None:
+            guards.check_rescaling(signal, dtype, least)
+    if dtype == np.float16 and not move.upstream and kinds & _ADDING and faintest() < 1:
+        raise Blocked("its scale may be what keeps a sum in the range of float16")
+    has_shift = any(signal.affine.has_shift for signal in signals)
+    for each in move.carried if move.upstream else ():
+        state.exactness.check(each.y, has_shift)
+    for absorber, affine, reads in move.ends:
+        inverse = reads == move.upstream
+        (plan.undone_by if inverse else plan.into).append(absorber)
+        if reads:
+            state.exactness.check(absorber.y, affine.has_shift)
+        taken = affine.inverse() if inverse else affine
         try:
-            if is_join := node.kind in joins.RULES:
-                junction = joins.Junction(self.context, node, maps, self.sharing.shares)
-                assignments = joins.RULES[node.kind](junction)
-            else:
-                assignments = self._cross(node)
-        except (ValueError, IndexError, TypeError) as error:
-            raise Blocked(f"{node} is malformed") from error
-        for value, affine in assignments:
-            self._assign(value, affine, node)
-        # What the rule did not account for must not change, now or later.
-        accounted = maps if is_join else dict(assignments)
-        operands = (value for value in node.inputs if node.reads_values_of(value))
-        for value in (*operands, *node.outputs):
-            if value not in accounted:
-                self._assign(value, IDENTITY, node)
-
-    def _cross(self, node: Node) -> list[tuple[Value, Affine]]:
-        maps, x, y = self.plan.maps, node.inputs[0], node.outputs[0]
-        near, far = (y, x) if y in maps else (x, y)
-        if near not in maps or (x in node.inputs[1:] and node.kind != "CastLike"):
-            raise Blocked(f"{node} reads the norm as an argument")
-        affine = maps[near]
-        if not affine.is_identity:
-            crossing = carry.Crossing(self.context, node, affine, forward=near is x)
-            affine = carry.RULES[node.kind](crossing)
-        return [(near, maps[near]), (far, affine)]
-
-    def _recruit(self, concat: Node) -> None:
-        """Take along the norms on the other branches, so that a wide Concat is crossed once."""
-        maps = self.plan.maps
-        for value in concat.inputs:
-            norm = self.planner.norm_at.get(value.producer)
-            if norm is None or norm.obstacle or value in maps or value.sole_reader is not concat:
+            if isinstance(absorber, Norm):
+                _absorb_in_norm(plan, absorber, taken, reads)
                 continue
-            if maps.setdefault(norm.x, IDENTITY) is IDENTITY:
-                maps[value] = norm.signal.affine
-                self.plan.norms.append(norm)
-                self.removed.add(norm)
+            old = plan.layers.get(absorber, absorber.parameters)
+            new = plan.layers[absorber] = absorber.absorbing(old, taken, on_inputs=reads)
+            _check_bias(
+                absorber, old, new, is_bare=reads and not all(s.is_centred for s in signals)
+            )
+            if new.scales is not old.scales:
+                least_scale = (lambda: 0.0) if inverse else faintest
+                absorber.weights.check(new.scales, taken.scale, least_scale, on_inputs=reads)
+            if isinstance(absorber.weights, QuantizedWeights):
+                absorber.weights.check_bias(new.scales, new.bias)
+        except Blocked as why:
+            raise Blocked("{} cannot take it: {}", absorber, why) from None
+    return plan
+
+
+def _check_bias(layer: Layer, old: Parameters, new: Parameters, *, is_bare: bool) -> None:
+    guards.check_range("bias", np.abs(new.bias), layer.dtype)
+    if is_bare:  # A bare shift says nothing of sigma, which may already be inside the weights.
+        guards.check_bias_growth(new.bias, old.bias, layer.dtype)
+
+
+def _absorb_in_norm(plan: Plan, norm: Norm, affine: Affine, reads: bool) -> None:
+    old = plan.signals.get(norm, norm.signal)
+    if len({*affine.axes, *old.affine.axes}) > 1:
+        affine = affine.compacted()
+        if len({*affine.axes, *old.affine.axes}) > 1:
+            raise Blocked("it acts along another axis")
+    new = plan.signals[norm] = old.after(affine) if reads else old.then(affine)
+    guards.check_cancellation(old, norm.dtype)
+    guards.check_cancellation(new, norm.dtype)
+    guards.check_storable(new, norm.dtype)
+
+
+def check_gain(state: State, plan: Plan) -> None:
+    """A fold may not add nodes, nor more bytes than `Growth` has room for."""
+    if all(norm.is_lone and not norm.changed for norm in plan.norms):
+        adds = sum(
+            layer.bias_node is None
+            and layer.bias_index is not None
+            and new.bias.any()
+            and not layer.parameters.bias.any()
+            for layer, new in plan.layers.items()
+        )
+        if adds > len(plan.norms):
+            raise Blocked("it would leave {} bias nodes in place of one", adds)
+    state.growth.check(state.growth.price(plan.layers, plan.norms))

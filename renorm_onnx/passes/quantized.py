@@ -4,28 +4,78 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array, InMemory
-from renorm_onnx.passes.affine import Blocked, compact
+from renorm_onnx.passes.affine import compact
+from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.context import Context
-from renorm_onnx.passes.guards import LIMITS
-from renorm_onnx.passes.kernel import Kernel, Scales
+from renorm_onnx.passes.guards import LIMITS, check_range
+from renorm_onnx.passes.weights import Scales, Weights
 
-__all__ = ["QuantizedKernel"]
+__all__ = ["QuantizedWeights", "check_unquantized"]
+
+_FARTHEST_QUANTIZER = (
+    16  # Nodes between a layer and a quantizer that a fold could bring next to it.
+)
+_ENDS_SEARCH = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_LARGEST_BIAS_CODE = 2**30  # The products that are added to it need the rest of an int32.
 
 
-class QuantizedKernel(Kernel):
-    def __init__(self, context: Context, node: Node, groups: int, outputs_first: bool) -> None:
+def _dequantizer_before(layer: Node) -> Node | None:
+    node: Node | None = layer
+    for _ in range(_FARTHEST_QUANTIZER):
+        node = (
+            next((value.producer for value in node.inputs if not value.is_static), None)
+            if node
+            else None
+        )
+        if node is None or node.kind in _ENDS_SEARCH or node.kind == "DequantizeLinear":
+            break
+    return node if node and node.kind == "DequantizeLinear" else None
+
+
+def _has_quantizer_after(layer: Node) -> bool:
+    node: Node | None = layer
+    for _ in range(_FARTHEST_QUANTIZER):
+        node = node.outputs[0].sole_reader if node and node.outputs else None
+        if node is None or node.kind in _ENDS_SEARCH or node.kind == "QuantizeLinear":
+            break
+    return node is not None and node.kind == "QuantizeLinear"
+
+
+def check_unquantized(context: Context, layer: Node, weight: Value) -> None:
+    """Refuse float weights that are computed from codes, or that a fold would get quantized."""
+    pending = [weight]
+    for value in pending if weight.stored is None else ():
+        if (node := value.producer) and value.stored is None and len(pending) < _FARTHEST_QUANTIZER:
+            dtype = context.shapes.dtype(node.inputs[0]) if node.inputs else None
+            is_code = dtype is not None and dtype not in LIMITS and dtype.itemsize < 4
+            if is_code and node.kind in ("Cast", "CastLike", "DequantizeLinear"):
+                raise Blocked("its weights are quantized in a form that folding would undo")
+            pending += (operand for operand in node.inputs if operand.is_static)
+    may_be_fused = "QuantizeLinear" in context.kinds and layer.kind in _ENDS_SEARCH
+    if may_be_fused and _dequantizer_before(layer) and _has_quantizer_after(layer):
+        raise Blocked("between two quantizers, onnxruntime would quantize its float weights")
+
+
+class QuantizedWeights(Weights):
+    """The weights that `node`, a DequantizeLinear, gives to `layer`."""
+
+    def __init__(
+        self, context: Context, layer: Node, node: Node, groups: int, outputs_first: bool
+    ) -> None:
         codes = context.constants.storage(node.inputs[0])
         scale, zero = context.argument(node, 1), context.argument(node, 2)
         if codes is None or scale is None or len(codes.shape) < 2 or scale.dtype not in LIMITS:
             raise Blocked("its quantized weights are not constant")
         dtype = context.shapes.dtype(node.outputs[0])
-        super().__init__(codes, scale.dtype if dtype is None else dtype, groups, outputs_first)
-        self._view = context.view
+        dtype = scale.dtype if dtype is None else dtype
+        super().__init__(codes, dtype, codes.shape, groups=groups, outputs_first=outputs_first)
+        self._context, self._view, self._layer = context, context.view, layer
         self._node = node
         self._scale = scale
         self._zero = zero
@@ -40,18 +90,27 @@ class QuantizedKernel(Kernel):
         self, scales: Scales, step: Array, faintest: Callable[[], float], *, on_inputs: bool
     ) -> None:
         factor, _ = self._factor(scales)
-        size, limits = np.abs(factor), LIMITS[self._scale.dtype]
-        old = np.abs(self._aligned(self._scale).astype(np.float64))
+        size, old = np.abs(factor), np.abs(self._aligned(self._scale).astype(np.float64))
         shrinks = (size < 1 / 4) & (size >= faintest()) & (size > 0) & (old > 0)
-        if (shrinks & (old * size < limits.smallest / 4)).any() or (
-            old * size
-        ).max() > limits.largest:
-            raise Blocked(f"the scales of its quantized weights would leave {self._scale.dtype}")
+        check_range("quantization scales", old * size, self._scale.dtype, shrinks)
         if self.dtype.itemsize < 4:
             self._dequantized.check(scales, step, faintest, on_inputs=on_inputs)
 
-    def write(self, scales: Scales, anchor: Node) -> Value:
-        """Add the DequantizeLinear for the scaled weights before `anchor`."""
+    def check_bias(self, scales: Scales, bias: Array) -> None:
+        """If the input is quantized too, onnxruntime stores the bias in units of both scales."""
+        before = _dequantizer_before(self._layer)
+        if before is None or (step := self._context.constants.array(before.inputs[1])) is None:
+            return
+        units = np.abs(self._aligned(self._scale).astype(np.float64) * self._factor(scales)[0])
+        units = units.reshape(-1) if units.size == bias.size else units.min()
+        if (np.abs(bias).reshape(-1) > _LARGEST_BIAS_CODE * units * np.abs(step).min()).any():
+            raise Blocked("its bias would overflow int32 at the scale of its quantized weights")
+
+    def sample(self) -> Array:
+        return self._dequantized.sample()
+
+    def write(self, scales: Scales) -> Value:
+        """Add a DequantizeLinear for the scaled weights, in the scope of the old one."""
         view, node = self._view, self._node
         factor, axis = self._factor(scales)
         codes, factor = self._move_signs(factor)
@@ -65,16 +124,15 @@ class QuantizedKernel(Kernel):
         inputs = list(node.inputs)
         for index, array in arrays.items():
             old = inputs[index]
-            inputs[index] = view.new_constant(f"{old.name}_folded", InMemory(array), old)
-        attributes = {a.name: node.attribute(a.name) for a in node.proto.attribute}
-        attributes |= {} if axis is None else {"axis": axis}
+            inputs[index] = view.new_constant(f"{old.name}_folded", array, old)
+        attributes: dict[str, Any] = node.attrs | ({} if axis is None else {"axis": axis})
         output = view.new_value(node.outputs[0], "folded")
-        view.insert(anchor, node.op, inputs, output, **attributes)
+        view.insert(node, node.op, inputs, output, **attributes)
         return output
 
     def _factor(self, scales: Scales) -> tuple[Array, int | None]:
         """The factor in the rank of the weights, and the axis that they are then quantized on."""
-        groups, rows, columns, _ = self.layout
+        groups, rows, _, _ = self.layout
         factor = np.ones((1, 1, 1, 1))
         for part in self.factors(scales):
             factor = factor * compact(part)
@@ -92,9 +150,7 @@ class QuantizedKernel(Kernel):
             self._axis is None and axes == {int(not self.outputs_first)} and self._view.opset >= 13
         ):
             return factor, axes.pop()
-        raise Blocked(
-            f"its {groups * rows}x{columns} weights are not quantized along the norm's axis"
-        )
+        raise Blocked("its weights are not quantized along the norm's axis")
 
     def _aligned(self, parameter: Array) -> Array:
         """A scale or zero point in the rank of the weights."""
@@ -112,7 +168,8 @@ class QuantizedKernel(Kernel):
 
     def _move_signs(self, factor: Array) -> tuple[Array | None, Array]:
         """Runtimes prefer positive scales, so mirror the codes instead where all of them fit."""
-        if factor.min() > 0:
+        is_shared = not (self._node.inputs[0].sole_reader and self._node.outputs[0].sole_reader)
+        if factor.min() > 0 or is_shared:
             return None, factor
         codes = self.storage.array()
         if codes.dtype.kind not in "iu":
@@ -124,7 +181,13 @@ class QuantizedKernel(Kernel):
         return mirrored.astype(codes.dtype), np.where(factor == 0, 1, np.abs(factor))
 
     @cached_property
-    def _dequantized(self) -> Kernel:
+    def _dequantized(self) -> Weights:
         codes = self.storage.array().astype(np.float64)
         values = (codes - self._per_weight(self._zero)) * self._per_weight(self._scale)
-        return Kernel(InMemory(values), self.dtype, self.layout[0], self.outputs_first)
+        return Weights(
+            InMemory(values),
+            self.dtype,
+            values.shape,
+            groups=self.layout[0],
+            outputs_first=self.outputs_first,
+        )

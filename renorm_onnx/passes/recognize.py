@@ -1,41 +1,56 @@
-"""Finding the norms in a graph."""
+"""The pass that finds the norms in a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Container
-
 import numpy as np
 
-from renorm_onnx.domain import DOMAIN, INFERENCE, INPUTS, TRAINING
+from renorm_onnx.domain import INFERENCE, INPUTS, TRAINING
 from renorm_onnx.errors import InputError
 from renorm_onnx.graph.elements import Node
+from renorm_onnx.graph.shape_inference import NORMS
 from renorm_onnx.graph.storage import Array
-from renorm_onnx.passes.affine import Affine, Blocked
+from renorm_onnx.passes.affine import Affine
+from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.chains import ARITHMETIC, find_chain
 from renorm_onnx.passes.context import Context
+from renorm_onnx.passes.exactness import Exactness
 from renorm_onnx.passes.guards import LIMITS
 from renorm_onnx.passes.norm import Norm, Signal
+from renorm_onnx.passes.state import State
 
-__all__ = ["FIRST_OPSET", "find_norms"]
+__all__ = ["FIRST_OPSET", "find_norms", "recognize"]
 
 FIRST_OPSET = 7  # Before it, broadcasting had other rules.
 
-_NORM_NODES = {"BatchNormalization", f"{DOMAIN}::{INFERENCE}", f"{DOMAIN}::{TRAINING}"}
+_EPSILON = float(np.float32(1e-5))
 
 
-def find_norms(context: Context, biases: Container[Node]) -> list[Norm]:
-    """Every norm, in graph order. `biases` are Add nodes that belong to a layer."""
-    norms = []
-    taken: set[Node] = set()
-    for node in context.view.nodes:
-        if node.kind in _NORM_NODES and node.inputs and node.outputs:
-            norms.append(_norm_node(context, node))
-        elif node.kind in ARITHMETIC and node not in taken and node not in biases:
-            chain = find_chain(context, node, taken) if context.view.opset >= FIRST_OPSET else None
-            if chain is not None:
-                norms.append(chain)
-                taken.update(chain.nodes)
-    return norms
+def recognize(state: State) -> None:
+    """Read each norm operator, and each run of arithmetic with constants, as a map."""
+    state.norm_at = find_norms(state)
+    state.norms = list(dict.fromkeys(state.norm_at.values()))
+    for norm in state.norms:
+        signal = norm.signal
+        if (
+            not norm.obstacle
+            and signal.cancellation > LIMITS[norm.dtype].cancellation
+            and signal.is_centred
+        ):
+            norm.warnings.append(f"a mean is {signal.cancellation:.3g} times its sigma")
+    state.exactness = Exactness(state.layers, state.norm_at)
+
+
+def find_norms(state: State) -> dict[Node, Norm]:
+    """The norm that each node is part of, in graph order."""
+    found: dict[Node, Norm] = {}
+    for node in state.view.nodes:
+        if node.kind in NORMS and node.inputs and node.outputs:
+            found[node] = _norm_node(state.context, node)
+        elif node.kind in ARITHMETIC and state.view.opset >= FIRST_OPSET:
+            is_taken = node in found or node in state.layers.biases
+            if not is_taken and (chain := find_chain(state.context, node, found)):
+                found.update(dict.fromkeys(chain.nodes, chain))
+    return found
 
 
 def _norm_node(context: Context, node: Node) -> Norm:
@@ -44,21 +59,28 @@ def _norm_node(context: Context, node: Node) -> Norm:
         _check_frozen(context, node)
         _read(context, node, norm)
     except Blocked as blocked:
-        norm.obstacle = str(blocked)
+        norm.obstacle = blocked.with_traceback(None)
     return norm
 
 
 def _check_frozen(context: Context, node: Node) -> None:
     if node.op == TRAINING:
-        raise Blocked("it adapts its statistics as it runs; pass them as `statistics` to freeze it")
+        raise Blocked(
+            "it adapts its statistics as it runs",
+            remedy="pass them with --statistics (statistics=) to freeze it",
+        )
     if node.op == INFERENCE:
         return
     opset = context.view.opset
     if opset < FIRST_OPSET:
         raise Blocked(f"the model's opset is {opset}, and folding starts at {FIRST_OPSET}")
     if node.attribute("training_mode") or any(value.name for value in node.outputs[1:]):
-        raise Blocked("it is in training mode; export the model in eval mode")
-    if opset < 9 and node.attribute("spatial") == 0:
+        remedy = "export the model in eval mode, or pass --eval-mode (eval_mode=True)"
+        if any(value.outputs or value.is_output for value in node.outputs[1:] if value.name):
+            remedy = "export the model in eval mode"
+        raise Blocked("it is in training mode", remedy=remedy)
+    # MXNet sets this flag on ordinary norms too; their parameters tell them apart.
+    if node.attribute("spatial") == 0 and len(context.shapes.of(node.inputs[-1]) or ()) > 1:
         raise Blocked("it has statistics per position (spatial=0), not per channel")
 
 
@@ -73,14 +95,7 @@ def _malformed(context: Context, node: Node, fault: str) -> Exception:
 def _parameters(context: Context, node: Node) -> list[Array]:
     if len(node.inputs) != len(INPUTS):
         raise _malformed(context, node, f"it has {len(node.inputs)} inputs")
-    arrays = []
-    for name, value in zip(("scale", "bias", "mean", "spread"), node.inputs[1:], strict=True):
-        array = context.constants.array(value)
-        if array is None:
-            raise Blocked(
-                f"its {name}, {value.name!r}, is not a constant: a caller or the model sets it"
-            )
-        arrays.append(array)
+    arrays = [context.constant(value) for value in node.inputs[1:]]
     shapes = [list(array.shape) for array in arrays]
     if any(len(shape) != 1 or shape != shapes[0] or not shape[0] for shape in shapes):
         raise _malformed(context, node, f"its parameters must be equal vectors, not {shapes}")
@@ -92,7 +107,7 @@ def _parameters(context: Context, node: Node) -> list[Array]:
 def _read(context: Context, node: Node, norm: Norm) -> None:
     arrays = _parameters(context, node)
     channels = arrays[0].size
-    shape, dtype = context.shapes.outline(node.inputs[0])
+    shape, dtype = context.shapes.of(node.inputs[0]), node.inputs[0].dtype
     norm.dtype = arrays[0].dtype if dtype is None else dtype
     if node.op == INFERENCE and any(array.dtype != norm.dtype for array in arrays):
         raise _malformed(
@@ -119,12 +134,9 @@ def _read(context: Context, node: Node, norm: Norm) -> None:
     scale = gamma / sigma
     norm.steps, norm.centring = [Affine(np.ones(column), -mean), Affine(scale, beta)], 1
     norm.signal = Signal(Affine(scale, beta - mean * scale), mean, sigma)
+    norm.channels = channels if channels > 1 else None
     if shape is None:
         raise Blocked("the rank of its input is unknown")
-    context.shapes.copy_outline(node.inputs[0], node.outputs[0])
-
-
-_EPSILON = float(np.float32(1e-5))
 
 
 def _suspicions(

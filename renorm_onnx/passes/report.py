@@ -1,13 +1,19 @@
-"""What became of each norm."""
+"""What a fold changed, and what became of each norm."""
 
 from __future__ import annotations
 
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-__all__ = ["Entry", "Report"]
+__all__ = ["Entry", "Merge", "Report"]
 
 _NAMES_SHOWN = 3
+_ENTRIES_SHOWN = 4  # A model with more norms gets a summary.
+_REASONS_SHOWN = 4
+_WIDTH = 100
 
 
 @dataclass
@@ -22,6 +28,8 @@ class Entry:
     into: list[str] = field(default_factory=list)
     undone_by: list[str] = field(default_factory=list)  # Other readers, which took the inverse.
     reason: str | None = None
+    cause: str | None = None  # The reason without names, the same for like cases.
+    remedy: str | None = None
     left_as: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -30,24 +38,35 @@ class Entry:
         """Where the norm went, or why it stayed."""
         parts = [f"as {', '.join(self.left_as)}: {self.reason}"] if self.reason else []
         if self.into:
-            parts.append(
-                f"{'the rest went ' if parts else ''}{self.direction} into {_some(self.into)}"
-            )
+            way = f"{self.direction} " if self.direction else ""
+            parts.append(f"{'the rest went ' if parts else ''}{way}into {_some(self.into)}")
         if self.undone_by:
             parts.append(f"undone in {_some(self.undone_by)}")
         return "; ".join(parts) or "it had no effect"
 
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.form}) {self.status} {self.detail}"
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+@dataclass
+class Merge:
+    """`layers`, with any norms, pools and identities beside them, became the one layer `into`."""
+
+    layers: list[str]
+    into: str
 
 
 @dataclass
 class Report:
-    """Every norm of a model, in graph order."""
+    """`entries` has every norm, in graph order. `nodes` and `size` (bytes) are before and after."""
 
-    entries: list[Entry]
+    entries: list[Entry] = field(default_factory=list)
+    arithmetic: list[Entry] = field(default_factory=list)  # Other constant steps that changed.
+    merges: list[Merge] = field(default_factory=list)
+    activations: list[str] = field(default_factory=list)  # The Clips that became HardSigmoid.
+    nodes: tuple[int, int] = (0, 0)
+    size: tuple[int, int] = (0, 0)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def folded(self) -> list[Entry]:
@@ -69,9 +88,75 @@ class Report:
             "total": len(self.entries),
             "folded": len(self.folded),
             "stayed": len(self.stayed),
+            "nodes": dict(zip(("before", "after"), self.nodes, strict=True)),
+            "bytes": dict(zip(("before", "after"), self.size, strict=True)),
             "norms": [asdict(entry) for entry in self.entries],
+            "arithmetic": [asdict(entry) for entry in self.arithmetic],
+            "merges": [asdict(merge) for merge in self.merges],
+            "activations": list(self.activations),
+            "notes": list(self.notes),
         }
 
+    def lines(self, *, verbose: bool = False) -> list[str]:
+        """What changed, then what stayed and why. Unless `verbose`, it fits one screen."""
+        lines = [self.summary, *self._changes()]
+        if verbose or len(self.entries) <= _ENTRIES_SHOWN:
+            lines += (f"  {entry}" for entry in self.entries)
+        else:
+            lines += self._reasons()
+        if verbose:
+            lines += (f"  arithmetic {entry}" for entry in self.arithmetic)
+            lines += (f"  merged {', '.join(each.layers)} into {each.into}" for each in self.merges)
+            lines += (f"  rewrote Clip {name!r} as HardSigmoid" for name in self.activations)
+        remedies = dict.fromkeys(entry.remedy for entry in self.entries if entry.remedy)
+        lines += self.notes
+        lines += [f"To fold more: {r}" for r in remedies if not any(r in line for line in lines)]
+        return lines if verbose else [part for line in lines for part in _wrapped(line)]
+
+    def warnings(self, *, verbose: bool = False) -> list[str]:
+        """A line for each statistic that looks wrong."""
+        lines = [f"suspicious: {e.name}: {warning}" for e in self.entries for warning in e.warnings]
+        if verbose:
+            return lines
+        more = len(lines) - _NAMES_SHOWN
+        shown = [part for line in lines[:_NAMES_SHOWN] for part in _wrapped(line)]
+        return shown + ([f"and {more} more such; --verbose lists them"] if more > 0 else [])
+
     def __str__(self) -> str:
-        lines = [f"{e.name!r} ({e.form}) {e.status} {e.detail}" for e in self.entries]
-        return "\n".join([*lines, self.summary])
+        return "\n".join(self.lines())
+
+    def _changes(self) -> Iterator[str]:
+        if self.merges:
+            saved = sum(len(merge.layers) - 1 for merge in self.merges)
+            merges = _counted(len(self.merges), "merge")
+            yield f"{merges} of linear layers, {_counted(saved, 'layer')} fewer"
+        if self.activations:
+            yield f"{_counted(len(self.activations), 'activation')} rewritten with HardSigmoid"
+        if self.arithmetic:
+            yield f"{_counted(len(self.arithmetic), 'other constant step')} folded or rewritten"
+        yield "nodes: {:,} -> {:,}; bytes: {:,} -> {:,}".format(*self.nodes, *self.size)
+
+    def _reasons(self) -> Iterator[str]:
+        by_cause: dict[str | None, list[Entry]] = defaultdict(list)
+        for entry in self.stayed:
+            by_cause[entry.cause].append(entry)
+        groups = sorted(by_cause.values(), key=len, reverse=True)
+        for first, *others in groups[:_REASONS_SHOWN]:
+            name = first.name if len(first.name) <= 40 else f"...{first.name[-37:]}"
+            yield f"  {len(others) + 1} stayed, such as {name!r}: {first.cause}"
+        if rest := sum(map(len, groups[_REASONS_SHOWN:])):
+            yield f"  {rest} stayed for other reasons; --verbose lists every norm"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _wrapped(line: str) -> list[str]:
+    options: dict[str, Any] = {"break_on_hyphens": False, "replace_whitespace": False}
+    return textwrap.wrap(line, _WIDTH, subsequent_indent="      ", max_lines=4, **options)

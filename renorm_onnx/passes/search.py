@@ -1,91 +1,290 @@
-"""What bounds and steers the search for a plan."""
+"""Finding where a map can go. Nothing here changes the graph.
+
+Each tensor that the fold would change gets a map. Maps spread through the operators that commute
+with them until every path ends in a layer or in another norm. One that lies against the direction
+of the fold, such as a second reader of a layer's output, absorbs the inverse.
+"""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 
-from renorm_onnx.graph.elements import Value
-from renorm_onnx.passes import carry
-from renorm_onnx.passes.absorb import RULES, Layers
-from renorm_onnx.passes.affine import Blocked
-from renorm_onnx.passes.joins import SUMS, signed_operands
+from renorm_onnx.graph.elements import Node, Value
+from renorm_onnx.passes import guards
+from renorm_onnx.passes.affine import IDENTITY, Affine
+from renorm_onnx.passes.blocked import Blocked
+from renorm_onnx.passes.growth import users_of
+from renorm_onnx.passes.layer import Layer
+from renorm_onnx.passes.norm import Norm, Signal
+from renorm_onnx.passes.plan import End, Move, Plan, vet
+from renorm_onnx.passes.rules import absorb, cross, join
+from renorm_onnx.passes.state import State
 
-__all__ = ["Budget", "Sharing"]
+__all__ = ["Planner", "TooFar"]
+
+NEARBY = 128  # Edges. A search that follows more is put off until the nearby folds are done.
+_SHARINGS = 3
 
 
-class Budget:
-    """Keeps planning linear in the graph, though one plan may span all of it.
+class TooFar(Exception):
+    """The search would leave the norm's neighbourhood."""
 
-    Each plan may follow a few edges for free. Beyond those, all plans draw on one pool.
+
+class Planner:
+    """Runs searches. Once it `goes_far`, it remembers the long ones that failed, so that the
+    norms along one residual stream do not each walk its whole length."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.goes_far = False
+        self.seen: set[Value] = set()  # The tensors that searches have looked at.
+        self.dead_ends: dict[tuple[bool, ...], dict[Value, Blocked]] = {}
+        self.without_twins: set[Value] = set()
+
+    def plan(self, norm: Norm, signal: Signal, upstream: bool, earlier: Plan | None = None) -> Plan:
+        """A plan that takes `signal` out of `norm`, or `Blocked` with the first obstacle."""
+        obstacle, sharing, recruits, dead_ends = None, 0, True, {}
+        if self.goes_far:
+            affine = signal.affine
+            kind = (upstream, affine.has_scale, bool(affine.scale.min() < 0), affine.has_shift)
+            dead_ends = self.dead_ends.setdefault(kind, {})
+        while True:
+            move = Move({norm: signal}, upstream)
+            search = _Search(
+                self, move, sharing, recruits and not earlier and signal is norm.signal, dead_ends
+            )
+            try:
+                search.run()
+                return vet(self.state, move, earlier or Plan())
+            except Blocked as blocked:
+                obstacle = obstacle or blocked
+                if len(move.carried) > 1:
+                    recruits = False
+                elif blocked.by_shift and search.had_choice and sharing + 1 < _SHARINGS:
+                    sharing += 1
+                else:
+                    changed = (v for v, affine in move.maps.items() if affine is not IDENTITY)
+                    dead_ends.update(
+                        dict.fromkeys(changed if search.edges > NEARBY else (), obstacle)
+                    )
+                    raise obstacle from None
+            finally:
+                self.seen.update(move.maps)
+
+
+class _Search:
+    """One attempt to fill in `move`.
+
+    `sharing` says how a sum divides a shift among its operands: all to the least entangled one;
+    by the number of paths behind each, which suits a layer reached along several; or all to the
+    most entangled one. If it `recruits`, norms that can only go together are taken along.
     """
 
-    FREE_EDGES = 24
-    POOL_EDGES = 100_000
-    POOL_EDGES_PER_NODE = 3
+    def __init__(
+        self,
+        planner: Planner,
+        move: Move,
+        sharing: int,
+        recruits: bool,
+        dead_ends: dict[Value, Blocked],
+    ) -> None:
+        self.planner, self.state, self.move = planner, planner.state, move
+        self.sharing, self.recruits, self.dead_ends = sharing, recruits, dead_ends
+        self.norm, self.signal = next(iter(move.carried.items()))
+        self.edges = 0
+        self.had_choice = self.inverts = False
+        self.queued: set[Node] = set()
+        self.ticks = itertools.count()  # Breaks ties in the queue.
+        self.queue: list[tuple[bool, int, int, Node]] = []
+        self.paths: dict[Value, float] = {}
 
-    def __init__(self, nodes: int) -> None:
-        self._pool = self.POOL_EDGES + self.POOL_EDGES_PER_NODE * nodes
-        self._free = 0
+    def run(self) -> None:
+        x, y = self.norm.x, self.norm.y
+        changed, kept = (x, y) if self.move.upstream else (y, x)
+        self.move.maps |= {kept: IDENTITY, changed: self.signal.affine}
+        self._spread(changed, self.signal.affine)
+        while self.queue:
+            if (node := heapq.heappop(self.queue)[-1]) not in self.move.crossed:
+                self._settle(node)
 
-    def begin(self) -> None:
-        self._free = self.FREE_EDGES
+    def _follow(self, edges: int) -> None:
+        self.edges += edges
+        if self.edges > NEARBY and not self.planner.goes_far:
+            raise TooFar
 
-    def spend(self, edges: int) -> None:
-        if edges > self._free + self._pool:
-            raise Blocked("the search for a fold reached its limit for a graph of this size")
-        self._pool -= max(0, edges - self._free)
-        self._free = max(0, self._free - edges)
+    def _assign(self, value: Value, affine: Affine, node: Node) -> None:
+        known = self.move.maps.get(value)
+        if known is None:
+            self.move.maps[value] = affine
+            if not affine.is_identity:
+                self._spread(value, affine)
+        elif not known.matches(affine):
+            raise Blocked(
+                "two paths meet at {} and need different maps of {}", node, value, by_shift=True
+            )
 
+    def _spread(self, value: Value, affine: Affine) -> None:
+        if value.is_output:
+            raise Blocked("{} is an output of its graph", value)
+        if value.is_static:
+            raise Blocked("{} is a constant", value)
+        if value.producer is None:
+            raise Blocked("{} is an input of its graph", value)
+        if value in self.dead_ends:
+            raise self.dead_ends[value].with_traceback(None)
+        self._reach(value.producer, value, affine, reads=False)
+        self._follow(len(value.outputs))
+        for reader in value.outputs:
+            if reader not in self.queued and reader.reads_values_of(value):
+                self._reach(reader, value, affine, reads=True)
 
-class Sharing:
-    """How a sum divides a shift among its operands. If a plan fails, the next way is tried.
+    def _reach(self, node: Node, value: Value, affine: Affine, *, reads: bool) -> None:
+        if (norm := self.state.norm_at.get(node)) is not None:
+            if norm in self.move.carried:
+                return
+            if norm.obstacle or not norm.is_norm or value is not (norm.x if reads else norm.y):
+                raise Blocked("{} is in the way", node)
+            self._end(End(norm, affine, reads))
+        elif (layer := self.state.layers.at(node)) is not None:
+            self._end(End(layer, layer.vectors(value, affine, on_inputs=reads), reads))
+            if (
+                self.recruits
+                and value is self.norm.x
+                and not reads
+                and layer.source.sole_reader is not layer.node
+            ):
+                with suppress(Blocked, ValueError):  # Then they are no twins.
+                    self._recruit_twins(layer)
+        elif node.kind in cross.RULES or node.kind in join.RULES:
+            # Producers first, latest first; then readers in order, so their operands are known.
+            self.queued.add(node)
+            order = node.order if reads else -node.order
+            heapq.heappush(self.queue, (reads, order, next(self.ticks), node))
+        else:
+            verb = "produces" if not reads else "also reads" if self.move.upstream else "reads"
+            raise Blocked(f"{{}} {verb} {{}} and does not commute with a norm", node, value)
 
-    First, all of it goes to the operand that is least entangled. Second, it is divided by the
-    number of paths behind each operand, which suits a layer reached along several. Last, it goes
-    to the most entangled operand.
-    """
+    def _end(self, end: End) -> None:
+        self.move.ends.append(end)
+        if end.reads == self.move.upstream and not self.inverts:
+            self.inverts = True  # `vet` checks this too, but only after the whole search.
+            guards.check_inverse(self.signal, self.norm.dtype)
 
-    def __init__(self, layers: Layers, budget: Budget) -> None:
-        self._layers = layers
-        self._budget = budget
-        self._attempt = 0
-        self._had_choice = False
-        self._paths: dict[Value, float] = {}
+    def _settle(self, node: Node) -> None:
+        maps = self.move.maps
+        self._follow(len(node.inputs) + len(node.outputs))
+        self.move.crossed.add(node)
+        if (
+            node.kind == "Concat"
+            and self.recruits
+            and not self.move.upstream
+            and node.outputs[0] not in maps
+        ):
+            self._recruit_branches(node)
+        try:
+            if is_join := node.kind in join.RULES:
+                junction = join.Junction(
+                    self.state.context, node, maps, self._shares, self._has_own_bias
+                )
+                assignments = join.RULES[node.kind](junction)
+            else:
+                assignments = self._cross(node)
+        except (ValueError, IndexError, TypeError) as error:
+            raise Blocked("{} is malformed", node) from error
+        for value, affine in assignments:
+            self._assign(value, affine, node)
+        # What the rule did not account for must not change, now or later.
+        accounted = maps if is_join else dict(assignments)
+        operands = (value for value in node.inputs if node.reads_values_of(value))
+        for value in (*operands, *node.outputs):
+            if value not in accounted:
+                self._assign(value, IDENTITY, node)
 
-    def try_another(self) -> bool:
-        self._attempt += 1
-        return self._had_choice and self._attempt < 3
+    def _cross(self, node: Node) -> list[tuple[Value, Affine]]:
+        maps, x, y = self.move.maps, node.inputs[0], node.outputs[0]
+        near, far = (y, x) if y in maps else (x, y)
+        if near not in maps or (x.outputs[node] > 1 and node.kind != "CastLike"):
+            raise Blocked("{} reads the norm as an argument", node)
+        affine = maps[near]
+        if not affine.is_identity:
+            crossing = cross.Crossing(self.state.context, node, affine, forward=near is x)
+            affine = cross.RULES[node.kind](crossing)
+        return [(near, maps[near]), (far, affine)]
 
-    def shares(self, operands: Sequence[Value]) -> list[float]:
-        self._had_choice |= len(operands) > 1
-        if self._attempt == 1:
-            return [self._count_paths(value) for value in operands]
-        ranked = sorted(operands, key=self._entanglement)
-        taker = ranked[-1 if self._attempt else 0]
-        return [float(value is taker) for value in operands]
+    def _recruit_branches(self, concat: Node) -> None:
+        """Take along the norms on the other branches, so that a wide Concat is crossed once."""
+        maps = self.move.maps
+        for value in concat.inputs:
+            norm = self.state.norm_at.get(value.producer)  # type: ignore[arg-type]
+            if norm is None or norm.obstacle or value in maps or value.sole_reader is not concat:
+                continue
+            if maps.setdefault(norm.x, IDENTITY) is IDENTITY:
+                maps[value], self.move.carried[norm] = norm.signal.affine, norm.signal
 
-    def _entanglement(self, value: Value) -> tuple[bool, int, bool]:
+    def _recruit_twins(self, layer: Layer) -> None:
+        """If the same norm follows every use of shared weights, one scaled copy serves them all."""
+        if layer.source in self.planner.without_twins or layer.y.sole_reader is None:
+            return
+        self.planner.without_twins.add(layer.source)  # One try is enough.
+        twins = {}
+        for node in users_of(layer.source):
+            twin = self.state.layers.at(node) if node.kind == layer.node.kind else None
+            norm = twin and self.state.norm_at.get(twin.y.sole_reader)  # type: ignore[arg-type]
+            if (
+                not (twin and norm)
+                or norm.obstacle
+                or not norm.signal.affine.matches(self.signal.affine)
+            ):
+                return
+            twins[norm] = End(
+                twin, twin.vectors(twin.y, norm.signal.affine, on_inputs=False), False
+            )
+        for norm, end in twins.items():
+            if norm is not self.norm:
+                self.move.maps[norm.x], self.move.carried[norm] = norm.signal.affine, norm.signal
+                self._end(end)
+
+    def _is_layer(self, node: Node | None) -> bool:
+        return node is not None and (node.kind in absorb.RULES or node in self.state.layers.biases)
+
+    def _has_own_bias(self, value: Value) -> bool:
+        """Whether a layer can shift `value` for its one reader, with no new node."""
         node = value.producer
-        is_layer = node is not None and (node.kind in RULES or node in self._layers.biases)
-        return (
-            node is None or self._layers.context.constants.is_static(value),
-            len(value.outputs),
-            not is_layer,
+        has_bias = node and (
+            node.kind in ("Conv", "ConvTranspose", "Gemm") or node in self.state.layers.biases
         )
+        return bool(has_bias and value.sole_reader and self.sharing == 0)
+
+    def _shares(self, operands: Sequence[Value]) -> list[float]:
+        self.had_choice |= len(operands) > 1
+        if self.sharing == 1:
+            return [self._count_paths(value) for value in operands]
+        ranked = sorted(
+            operands,
+            key=lambda v: (
+                v.producer is None or v.is_static,
+                len(v.outputs),
+                not self._is_layer(v.producer),
+            ),
+        )
+        return [float(value is ranked[-1 if self.sharing else 0]) for value in operands]
 
     def _count_paths(self, wanted: Value) -> float:
         pending = [wanted]
         while pending:
             value = pending.pop()
             node, terms = value.producer, {}
-            if node is not None and node.kind in SUMS and node not in self._layers.biases:
-                terms = signed_operands(node)
-            elif node is not None and node.kind in carry.RULES:
+            if node is not None and node.kind in join.SUMS and not self._is_layer(node):
+                terms = join.signed_operands(node)
+            elif node is not None and node.kind in cross.RULES:
                 terms = {node.inputs[0]: -1 if node.kind == "Neg" else 1}
-            self._budget.spend(1)
-            if missing := [term for term in terms if term not in self._paths]:
+            self._follow(1)
+            if missing := [term for term in terms if term not in self.paths]:
                 pending += [value, *missing]
             else:
-                counts = (sign * self._paths[term] for term, sign in terms.items())
-                self._paths[value] = sum(counts) if terms else 1.0
-        return self._paths[wanted]
+                counts = (sign * self.paths[term] for term, sign in terms.items())
+                self.paths[value] = sum(counts) if terms else 1.0
+        return self.paths[wanted]

@@ -79,7 +79,10 @@ FOLDS = {
 
 STAYS = {
     "layer minus itself": ("a = Conv(x, w) c = Sub(a, a) y = Norm4(c)", "two paths"),
-    "sum with an input": ("a = Conv<group = 3>(x, dw) c = Add(a, x) y = Norm3(c)", "an input"),
+    "sum with an input": (
+        "a = Tanh(x) b = Conv<group = 3>(a, dw) c = Add(x, b) y = Norm3(c)",
+        "an input",
+    ),
     "padded second reader": (
         f"a = Conv(x, w) y = Norm4(a) y2 = Conv{PADS}(a, same)",
         "pads with zeros",

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from functools import lru_cache
 
 import numpy as np
 
-from renorm_onnx.graph.shapes import Shape
+from renorm_onnx.graph.dims import Shape
+from renorm_onnx.graph.shape_inference import product
 from renorm_onnx.passes.affine import Affine
 
 __all__ = ["reshaped"]
@@ -33,29 +33,6 @@ def reshaped(affine: Affine, source: Shape, target: Shape) -> Affine | None:
     )
 
 
-def _product(dims: Shape) -> tuple[int, Counter[str]] | None:
-    if None in dims:
-        return None
-    numbers = (dim for dim in dims if isinstance(dim, int))
-    return math.prod(numbers), Counter(dim for dim in dims if isinstance(dim, str))
-
-
-def _same_size(first: Shape, second: Shape) -> bool:
-    return (product := _product(first)) is not None and product == _product(second)
-
-
-def _solved(shape: Shape, other: Shape) -> Shape:
-    """`shape` with its one free size, the -1 of a Reshape, worked out if that is a number."""
-    free = [i for i, dim in enumerate(shape) if not isinstance(dim, int) and dim not in other]
-    if len(free) != 1:
-        return shape
-    before, after = shape[: free[0]], shape[free[0] + 1 :]
-    rest, total = _product(before + after), _product(other)
-    if rest is None or total is None or rest[1] != total[1] or total[0] % rest[0]:
-        return shape
-    return (*before, total[0] // rest[0], *after)
-
-
 def _fixed_spans(shape: Shape) -> list[tuple[int, int, _Sizes]]:
     """Runs of axes with fixed sizes: start, end, and the shape of a map that spans them."""
     spans = []
@@ -71,13 +48,12 @@ def _matching_spans(
     source: Shape, target: Shape, low: int, high: int
 ) -> tuple[_Sizes, _Sizes] | None:
     """The smallest run of axes that covers `low:high` and is a run of axes in `target` too."""
-    source, target = _solved(source, target), _solved(target, source)
     target_spans = _fixed_spans(target)
     for start, end, old in _fixed_spans(source):
         for new_start, new_end, new in target_spans if start <= low and end >= high else ():
             if math.prod(old) == math.prod(new) and (
-                _same_size(source[:start], target[:new_start])
-                or _same_size(source[end:], target[new_end:])
+                product(source[:start]) == product(target[:new_start])
+                or product(source[end:]) == product(target[new_end:])
             ):
                 return old, new
     return None

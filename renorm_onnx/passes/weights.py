@@ -7,21 +7,22 @@ inputs, or the other way round. Scales are collected in float64 and applied once
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from renorm_onnx.graph.storage import BLOCK_BYTES, Array, InMemory, Storage
-from renorm_onnx.passes.affine import Blocked
-from renorm_onnx.passes.guards import LIMITS
+from renorm_onnx.passes.guards import LIMITS, check_range
 
-__all__ = ["Kernel", "Scales"]
+__all__ = ["Scales", "Weights"]
+
+_ONE = np.ones(())
+_SAMPLE = 256
 
 
-@dataclass(frozen=True)
-class Scales:
+class Scales(NamedTuple):
     """Factors by input channel and by output channel. None means 1."""
 
     inputs: Array | None = None
@@ -33,20 +34,24 @@ class Scales:
         return Scales(self.inputs, factor if self.outputs is None else self.outputs * factor)
 
 
-class Kernel:
-    """Float weights."""
+class Weights:
+    """Float weights, read in `shape`: rows, columns, then any axes of taps."""
 
-    def __init__(self, storage: Storage, dtype: np.dtype[Any], groups: int, outputs_first: bool):
-        self.storage = storage
-        self.dtype = dtype
-        self.outputs_first = outputs_first
-        rows, columns, *taps = storage.shape
+    def __init__(
+        self,
+        storage: Storage,
+        dtype: np.dtype[Any],
+        shape: Sequence[int],
+        *,
+        groups: int,
+        outputs_first: bool,
+    ) -> None:
+        self.storage, self.dtype, self.outputs_first = storage, dtype, outputs_first
+        rows, columns, *taps = shape
         self.layout = (groups, rows // groups, columns, math.prod(taps))
         sizes = (rows, groups * columns)
         self.output_count, self.input_count = sizes if outputs_first else sizes[::-1]
         self._peaks: dict[bool, Array] = {}
-        # If a list, checks wait here, and run only if writing the weights raises a float flag.
-        self.postponed: list[tuple[Scales, Array, Callable[[], float], bool]] | None = None
 
     def respond(self, shift: Array) -> Array:
         """The unscaled layer's output, without bias, for an input that is `shift` everywhere."""
@@ -62,65 +67,66 @@ class Kernel:
                 result[group] += per_tap.sum(-1)
         return result.reshape(-1)
 
+    def sample(self) -> Array:
+        """A few of the stored numbers."""
+        return next(self._blocks())[2].reshape(-1)[:_SAMPLE].astype(np.float64)
+
+    def dense(self, scales: Scales) -> Array:
+        """All the scaled weights in float64, as (group, output, input, tap)."""
+        values = self.storage.array().astype(np.float64).reshape(self.layout)
+        for factor in self.factors(scales):
+            values *= factor
+        return values if self.outputs_first else values.swapaxes(1, 2)
+
     def check(
         self, scales: Scales, step: Array, faintest: Callable[[], float], *, on_inputs: bool
     ) -> None:
         """Refuse `scales`, whose latest factor is `step`, if weights would leave their type."""
-        if self.postponed is None:
-            self._check(scales, step, faintest, on_inputs)
-        else:
-            self.postponed.append((scales, step, faintest, on_inputs))
-
-    def run_postponed_checks(self) -> None:
-        with np.errstate(all="ignore"):
-            for arguments in self.postponed or ():
-                self._check(*arguments)
-
-    def _check(
-        self, scales: Scales, step: Array, faintest: Callable[[], float], on_inputs: bool
-    ) -> None:
-        own, other = (scales.inputs, scales.outputs)[:: 1 if on_inputs else -1]
+        own, other = scales if on_inputs else scales[::-1]
+        size, limits = np.abs(_ONE if own is None else own), LIMITS[self.dtype]
+        low, high = (1.0, 1.0) if other is None else (np.abs(other).min(), np.abs(other).max())
+        # Nearly always, bounds that follow from the weights' total size settle it.
+        peak, faint_peak = self._bounds
+        floor = limits.smallest / (faint_peak * low)
+        if peak * high * size.max() <= limits.largest and (
+            size.min() >= floor or size[np.abs(step) >= faintest()].min(initial=np.inf) >= floor
+        ):
+            return
         by_row = on_inputs != self.outputs_first
         if by_row not in self._peaks:
             self._peaks[by_row] = self._find_peaks(by_row, Scales())
-        stored, limits = self._peaks[by_row], LIMITS[self.dtype]
-        size = np.abs(step)
-        shrinks = (size < 1 / 4) & (size >= faintest()) & (stored > stored.max() * limits.epsilon)
+        stored = self._peaks[by_row]
+        peaks = stored * size if other is None else self._find_peaks(by_row, scales)
+        shrinks = (np.abs(step) < 1 / 4) & (np.abs(step) >= faintest()) & (peaks > 0)
+        check_range(
+            "weights", peaks, self.dtype, shrinks & (stored > stored.max() * limits.epsilon)
+        )
 
-        def fault(low: Array, high: Array) -> str | None:
-            if not high.max() <= limits.largest:
-                return "overflow"
-            return "underflow" if np.count_nonzero(shrinks & (low < limits.smallest / 4)) else None
-
-        peaks = stored if own is None else stored * np.abs(own)
-        if other is None:
-            found = fault(peaks, peaks)
-        elif found := fault(peaks * np.abs(other).min(), peaks * np.abs(other).max()):
-            peaks = self._find_peaks(by_row, scales)  # The bounds were not enough to tell.
-            found = fault(np.where(peaks > 0, peaks, np.inf), peaks)
-        if found:
-            raise Blocked(f"its weights would {found} {self.dtype}")
-
-    def scaled(self, scales: Scales) -> Storage:
-        return _Scaled(self, scales)
+    def scaled(self, scales: Scales, offsets: Array | None = None) -> Storage:
+        """`offsets`, one for each column, are added to the scaled weights."""
+        return _Scaled(self, scales, offsets)
 
     def factors(self, scales: Scales) -> list[Array]:
         """The scales, shaped to broadcast against `layout`."""
-        rows, columns = (scales.outputs, scales.inputs)[:: 1 if self.outputs_first else -1]
+        columns, rows = scales if self.outputs_first else scales[::-1]
         groups = self.layout[0]
         shaped = ((rows, (groups, -1, 1, 1)), (columns, (groups, 1, -1, 1)))
         return [factor.reshape(shape) for factor, shape in shaped if factor is not None]
 
     def blocks_with_factors(self, scales: Scales) -> Iterator[tuple[slice, slice, Array, Array]]:
-        factors = self.factors(scales)
+        factors = self.factors(scales) or [np.ones((self.layout[0], 1, 1, 1))]
         for group, row, block in self._blocks():
             parts = [f[group, row] if f.shape[1] > 1 else f[group] for f in factors]
-            yield (
-                group,
-                row,
-                block,
-                parts[0] * parts[1] if len(parts) == 2 else next(iter(parts), _ONE),
-            )
+            yield group, row, block, parts[0] * parts[1] if len(parts) == 2 else parts[0]
+
+    @cached_property
+    def _bounds(self) -> tuple[float, float]:
+        """No weight is above the first, and no channel that matters peaks below the second."""
+        if self.dtype.itemsize < 4:
+            return math.inf, math.nan  # Half types have too little room for a rough answer.
+        flat = (block.reshape(-1) for _, _, block in self._blocks())
+        total = np.sqrt(sum(np.float64(np.dot(values, values)) for values in flat))
+        return 2 * total + 1, total / math.prod(self.layout) ** 0.5 * LIMITS[self.dtype].epsilon
 
     def _blocks(self) -> Iterator[tuple[slice, slice, Array]]:
         groups, rows, columns, taps = self.layout
@@ -134,9 +140,12 @@ class Kernel:
     def _find_peaks(self, by_row: bool, scales: Scales) -> Array:
         """The largest magnitude in each row or column."""
         groups, rows, columns, _ = self.layout
-        peaks = np.zeros((groups, rows if by_row else columns))
+        peaks, is_scaled = (
+            np.zeros((groups, rows if by_row else columns)),
+            bool(self.factors(scales)),
+        )
         for group, row, stored, factor in self.blocks_with_factors(scales):
-            block = stored if factor is _ONE else stored * factor
+            block = stored * factor if is_scaled else stored
             # Without their sign, floats order as integers do, and those compare faster.
             bits = block.view(f"i{block.itemsize}") & (1 << 8 * block.itemsize - 1) - 1
             if by_row:
@@ -144,37 +153,31 @@ class Kernel:
             else:
                 peaks[group] = np.maximum(peaks[group], bits.max(1).max(-1).view(block.dtype))
         # A stored infinity or NaN spoils its channel with or without a fold.
-        return (
-            np.where(np.isfinite(peaks), peaks, 0).reshape(-1) if factor is _ONE else peaks.ravel()
-        )
-
-
-_ONE = np.ones(())
+        return (peaks if is_scaled else np.where(np.isfinite(peaks), peaks, 0)).reshape(-1)
 
 
 class _Scaled(Storage):
     """Weights times scales, computed in float64 and cast once as they are read."""
 
-    def __init__(self, kernel: Kernel, scales: Scales) -> None:
-        super().__init__(kernel.storage.data_type, kernel.storage.shape)
-        self._kernel = kernel
-        self._scales = scales
+    def __init__(self, weights: Weights, scales: Scales, offsets: Array | None) -> None:
+        super().__init__(weights.storage.data_type, weights.storage.shape)
+        self._weights, self._scales, self._offsets = weights, scales, offsets
 
     def chunks(self, step: int = BLOCK_BYTES) -> Iterator[Array]:
-        flags: list[str] = []
-        for _, _, block, factor in self._kernel.blocks_with_factors(self._scales):
+        for _, _, block, factor in self._weights.blocks_with_factors(self._scales):
             if factor.shape[2] > 1:  # NumPy is slow when its innermost axis is short.
                 factor = factor.repeat(block.shape[3], 3).reshape(*factor.shape[:2], -1)
             else:
                 factor = factor[..., 0]
             matrix = block.reshape(*block.shape[:2], -1)
-            result = np.empty(matrix.shape, self.dtype)
-            with np.errstate(all="call", call=lambda kind, _: flags.append(kind)):
+            result = np.empty(matrix.shape, self._weights.dtype)
+            with np.errstate(all="ignore"):
                 np.setbufsize(1024)  # For this block only: the casts then stay in the L1 cache.
-                np.multiply(matrix, factor, out=result, dtype=np.float64, casting="unsafe")
+                if self._offsets is None:
+                    np.multiply(matrix, factor, out=result, dtype=np.float64, casting="unsafe")
+                else:
+                    result[...] = matrix.astype(np.float64) * factor + self._offsets
             yield result.reshape(-1).view(np.uint8)
-        if flags:
-            self._kernel.run_postponed_checks()
 
     def rows(self, length: int) -> Iterator[tuple[slice, Array]]:
-        return InMemory(self.array()).rows(length)  # `chunks` follows the kernel's rows.
+        return InMemory(self.array()).rows(length)  # `chunks` follows the weights' own rows.

@@ -13,19 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from renorm_onnx.graph.dims import Shape
 from renorm_onnx.graph.elements import Node
-from renorm_onnx.graph.shapes import Shape
 from renorm_onnx.graph.storage import Array
-from renorm_onnx.passes.affine import Affine, Blocked
+from renorm_onnx.passes.affine import Affine
+from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.chains import ARITHMETIC
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.guards import LIMITS
-from renorm_onnx.passes.reshaping import reshaped
+from renorm_onnx.passes.rules.reshaping import reshaped
 
-__all__ = ["RULES", "SUMMING", "Crossing"]
-
-# These compute on rescaled activations; the other operators only move or select them.
-SUMMING = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Cast"}
+__all__ = ["RULES", "Crossing"]
 
 
 @dataclass
@@ -50,15 +48,15 @@ class Crossing:
         if mixed.intersection(self.affine.axes):
             self.affine = self.affine.compacted()
         if mixed.intersection(self.affine.axes):
-            raise Blocked(f"{self.node} mixes the values along the norm's axis")
+            raise Blocked("{} mixes the values along the norm's axis", self.node)
 
     def need_no_shift(self, because: str) -> None:
         if self.affine.has_shift:
-            raise Blocked(f"{self.node} {because}", by_shift=True)
+            raise Blocked(f"{{}} {because}", self.node, by_shift=True)
 
     def need_order_kept(self) -> None:
         if self.affine.scale.min() < 0:
-            raise Blocked(f"{self.node} does not commute with a negative scale")
+            raise Blocked("{} does not commute with a negative scale", self.node)
 
 
 Rule = Callable[[Crossing], Affine]
@@ -76,7 +74,7 @@ def rule(*op_types: str) -> Callable[[Rule], Rule]:
 @rule("Identity", "Cast", "CastLike")
 def cast(c: Crossing) -> Affine:
     if not (c.context.changes_nothing(c.node) or _is_half_of_round_trip(c.context, c.node)):
-        raise Blocked(f"{c.node} changes the type")
+        raise Blocked("{} changes the type", c.node)
     return c.affine
 
 
@@ -93,7 +91,7 @@ def _is_half_of_round_trip(context: Context, node: Node) -> bool:
         if widens:
             current = current.outputs[0].sole_reader
         else:
-            data = [v for v in current.inputs if not context.constants.is_static(v)]
+            data = [v for v in current.inputs if not v.is_static]
             current = data[0].producer if len(data) == 1 and data[0].sole_reader else None
         if current is not None and current.kind == "Cast":
             far_end = current.outputs[0] if widens else current.inputs[0]
@@ -111,7 +109,7 @@ def _is_half_of_round_trip(context: Context, node: Node) -> bool:
 @rule("Dropout")
 def dropout(c: Crossing) -> Affine:
     if c.context.argument(c.node, 2):
-        raise Blocked(f"{c.node} is in training mode; export the model in eval mode")
+        raise Blocked("{} is in training mode; export the model in eval mode", c.node)
     return c.affine
 
 
@@ -123,7 +121,7 @@ def negate(c: Crossing) -> Affine:
 @rule("Relu", "LeakyRelu", "PRelu")
 def rectify(c: Crossing) -> Affine:
     if c.affine.scale.min() < 0 or c.affine.has_shift:
-        raise Blocked(f"{c.node} is not linear", by_shift=c.affine.scale.min() >= 0)
+        raise Blocked("{} is not linear", c.node, by_shift=c.affine.scale.min() >= 0)
     return c.affine
 
 
@@ -141,26 +139,24 @@ def reshape(c: Crossing) -> Affine:
     shapes = c.input_shape, c.context.shape(c.node.outputs[0])
     result = reshaped(c.affine, *(shapes if c.forward else shapes[::-1]))
     if result is None:
-        raise Blocked(f"{c.node} merges the norm's axis with one of unknown size")
+        raise Blocked("{} merges the norm's axis with one of unknown size", c.node)
     return result
 
 
 @rule("DepthToSpace", "SpaceToDepth")
 def rearrange_blocks(c: Crossing) -> Affine:
     c.need_uniform([-2, -1])
-    c.need_uniform([-4])
-    if not c.affine.axes:
+    if -3 not in c.affine.axes:
         return c.affine
-    copies = c.node.attribute("blocksize") ** 2
-    block_axis = 1 if c.node.attribute("mode") == b"CRD" else 0
+    copies, affine = c.node.attribute("blocksize") ** 2, c.affine.ranked(4)
+    batch, is_minor = len(affine.scale), c.node.attribute("mode") == b"CRD"
     if c.forward == (c.node.op == "SpaceToDepth"):  # Towards the side with more channels.
-        return c.affine.rearranged(
-            lambda v: np.stack([v.ravel()] * copies, block_axis).reshape(-1, 1, 1)
-        )
-    blocks = c.affine.rearranged(lambda v: v.reshape((-1, copies) if block_axis else (copies, -1)))
-    c.affine = blocks
-    c.need_uniform([block_axis - 2])
-    return c.affine.rearranged(lambda values: values.reshape(-1, 1, 1))
+        c.affine = affine.rearranged(lambda v: np.stack([v] * copies, 2 if is_minor else 1))
+    else:
+        blocks = (batch, -1, copies) if is_minor else (batch, copies, -1)
+        c.affine = affine.rearranged(lambda values: values.reshape(blocks))
+        c.need_uniform([-1 if is_minor else -2])
+    return c.affine.rearranged(lambda values: values.reshape(len(values), -1, 1, 1))
 
 
 def _pooled_axes(c: Crossing) -> range:
@@ -172,7 +168,7 @@ def max_pool(c: Crossing) -> Affine:
     c.need_uniform(_pooled_axes(c))
     c.need_order_kept()
     if any(indices.outputs or indices.is_output for indices in c.node.outputs[1:]):
-        raise Blocked(f"{c.node} returns indices, which rounding could move")
+        raise Blocked("{} returns indices, which rounding could move", c.node)
     return c.affine
 
 
@@ -184,6 +180,13 @@ def average_pool(c: Crossing) -> Affine:
     # A dilated window can miss the image altogether.
     if padded and (get("count_include_pad") or max(get("dilations", [1])) > 1):
         c.need_no_shift("counts padding in its mean")
+    if get("count_include_pad") and c.affine.has_shift:
+        # onnxruntime pads an input that is smaller than the window, by less than a stride.
+        windows = zip(c.input_shape[2:], get("kernel_shape"), get("strides", ()), strict=False)
+        if any(
+            stride > 1 and not (isinstance(n, int) and n >= span) for n, span, stride in windows
+        ):
+            c.need_no_shift("would count padding in its mean if the input were small")
     return c.affine
 
 
@@ -218,7 +221,7 @@ def pad(c: Crossing) -> Affine:
     c.need_uniform(axis for axis, begin, end in sides if begin or end)
     if c.node.attribute("mode", b"constant") == b"constant" and max(pads, default=0) > 0:
         if c.node.attribute("value") or np.any(c.context.argument(c.node, 2)):
-            raise Blocked(f"{c.node} pads with a constant other than zero")
+            raise Blocked("{} pads with a constant other than zero", c.node)
         c.need_no_shift("pads with zeros, which would miss the shift")
     return c.affine
 
@@ -226,7 +229,7 @@ def pad(c: Crossing) -> Affine:
 @rule("Resize", "Upsample")
 def resize(c: Crossing) -> Affine:
     if c.node.attribute("coordinate_transformation_mode", b"").startswith(b"tf_"):
-        raise Blocked(f"{c.node} may sample outside the image")
+        raise Blocked("{} may sample outside the image", c.node)
     before, after = c.input_shape, c.context.shape(c.node.outputs[0])
     scales = c.context.argument(c.node, 2 if len(c.node.inputs) > 2 else 1)
     factors = c.node.attribute("scales", []) if scales is None else scales.tolist()
@@ -270,7 +273,7 @@ def _slice_axis(c: Crossing, affine: Affine, position: int, axis: int) -> Affine
     )
     size = c.context.size(c.node.inputs[0], axis)
     if step < 1 or not range(size)[start:end:step]:
-        raise Blocked(f"{c.node} reverses the norm's axis or takes nothing from it")
+        raise Blocked("{} reverses the norm's axis or takes nothing from it", c.node)
     part: Any = (..., slice(start, end, step), *[slice(None)] * (-axis - 1))
     if c.forward:
         return affine.rearranged(lambda values: values[part])

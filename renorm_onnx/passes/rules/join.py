@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
-from renorm_onnx.passes.affine import IDENTITY, Affine, Blocked
+from renorm_onnx.passes.affine import IDENTITY, Affine
+from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.context import Context
 
 __all__ = ["RULES", "SUMS", "Junction", "signed_operands"]
@@ -26,11 +27,14 @@ Assignments = list[tuple[Value, Affine]]
 
 @dataclass
 class Junction:
+    """`node`, with the maps that the search has so far."""
+
     context: Context
     node: Node
     maps: Mapping[Value, Affine]
     # How a sum's shift is divided: any weights will do for this node, but not for the graph.
     shares: Callable[[Sequence[Value]], Sequence[float]]
+    has_own_bias: Callable[[Value], bool]
 
 
 def concatenate(j: Junction) -> Assignments:
@@ -82,7 +86,7 @@ def _check_not_broadcast(j: Junction, value: Value, affine: Affine) -> None:
     """`value` must be as long as `affine` on the axes along which that varies."""
     if all(j.context.size(value, axis) == affine.scale.shape[axis] for axis in affine.axes):
         return
-    raise Blocked(f"{j.node} broadcasts {value.source_name!r} along the norm's axis")
+    raise Blocked("{} broadcasts {} along the norm's axis", j.node, value)
 
 
 def signed_operands(node: Node) -> dict[Value, int]:
@@ -99,10 +103,12 @@ def add(j: Junction) -> Assignments:
     wanted = j.maps.get(total)
     scale = Affine((wanted or next(iter(known.values()))).scale, np.zeros(()))
     if not all(scale.matches(affine.with_shift(np.zeros(()))) for affine in known.values()):
-        raise Blocked(f"the operands of {j.node} would need different scales")
+        raise Blocked("the operands of {} would need different scales", j.node)
     shift = sum((signs[value] * affine.shift for value, affine in known.items()), np.zeros(()))
     shifts = dict.fromkeys((value for value in signs if value not in known), np.zeros(()))
     takers = [value for value in shifts if signs[value]]
+    if wanted is None and not scale.has_scale and (biased := list(filter(j.has_own_bias, takers))):
+        wanted, takers = IDENTITY, biased  # A bias undoes the shift here, so it need not travel on.
     if wanted is not None and takers and np.count_nonzero(missing := wanted.shift - shift):
         shares = j.shares(takers)
         if whole := sum(signs[value] * share for value, share in zip(takers, shares, strict=True)):
@@ -122,7 +128,7 @@ def select(j: Junction) -> Assignments:
     values = [*j.node.outputs, *j.node.inputs]
     affine = next(j.maps[value] for value in values if value in j.maps)
     if j.node.op != "Mean" and affine.scale.min() < 0:
-        raise Blocked(f"{j.node} does not commute with a negative scale")
+        raise Blocked("{} does not commute with a negative scale", j.node)
     for value in j.node.inputs:
         _check_not_broadcast(j, value, affine)
     return [(value, affine) for value in values]

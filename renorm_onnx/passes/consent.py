@@ -1,0 +1,40 @@
+"""Changes to what a model means, which let more fold but which only its owner can allow."""
+
+from __future__ import annotations
+
+from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.walk import all_graphs, all_nodes, replace_items
+
+__all__ = ["in_eval_mode", "with_constant_weights"]
+
+
+def with_constant_weights(model: Model) -> Model:
+    """`model` without the inputs that have a stored default, which thereby become constants."""
+    stored = {tensor.name for tensor in model.proto.graph.initializer}
+    inputs = [info for info in model.proto.graph.input if info.name not in stored]
+    if model.proto.ir_version < 4 or len(inputs) == len(model.proto.graph.input):
+        return model  # Before IR 4 they are constants already, and have to be listed.
+    proto = copy_of(model.proto)
+    replace_items(proto.graph.input, inputs)
+    return model.with_proto(proto)
+
+
+def in_eval_mode(model: Model) -> Model:
+    """`model` with BatchNormalization on its running statistics, and with Dropout off.
+
+    A norm whose updated statistics the model reads or returns stays as it is.
+    """
+    proto = copy_of(model.proto)
+    nodes = list(all_nodes(proto))
+    used = {name for node in nodes for name in node.input if name}
+    used.update(info.name for graph in all_graphs(proto.graph) for info in graph.output)
+    used.update(name for function in proto.functions for name in function.output)
+    for node in nodes:
+        if node.op_type == "BatchNormalization" and used.isdisjoint(node.output[1:]):
+            replace_items(
+                node.attribute, [a for a in node.attribute if a.name != "training_mode" or not a.i]
+            )
+            del node.output[1:]
+        elif node.op_type == "Dropout":
+            del node.input[2:]
+    return model if proto == model.proto else model.with_proto(proto)

@@ -1,0 +1,98 @@
+"""The pass that moves each norm into the layers and norms around it."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from contextlib import suppress
+
+from renorm_onnx.graph.elements import Value
+from renorm_onnx.passes import guards
+from renorm_onnx.passes.blocked import Blocked
+from renorm_onnx.passes.commit import commit
+from renorm_onnx.passes.leftovers import set_mean_apart
+from renorm_onnx.passes.norm import Norm
+from renorm_onnx.passes.plan import Plan, check_gain
+from renorm_onnx.passes.search import Planner, TooFar
+from renorm_onnx.passes.state import State
+
+__all__ = ["propagate"]
+
+
+def propagate(state: State) -> None:
+    """Fold every norm for which there is a safe plan, and note the obstacle of each other one.
+
+    Nearby folds come first, in graph order. Those that reach far come after, last first: then the
+    norms before one are still there to absorb it, which keeps the time linear in a deep network.
+    """
+    propagation = _Propagation(state)
+    far = propagation.run([norm for norm in state.norms if not norm.obstacle])
+    propagation.planner.goes_far = True
+    propagation.run(far[::-1])
+
+
+class _Propagation:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.planner = Planner(state)
+        # A norm that failed is tried again when a fold changes a tensor that it looked at.
+        self._waiting: dict[Value, list[Norm]] = defaultdict(list)
+
+    def run(self, norms: list[Norm]) -> list[Norm]:
+        """Try `norms` in order. Returns those whose search was put off."""
+        queue, queued, far = deque(norms), set(norms), set()
+        while queue:
+            queued.remove(norm := queue.popleft())
+            try:
+                plan = None if norm.is_gone else self._plan(norm)
+            except TooFar:
+                far.add(norm)
+                continue
+            for value in commit(self.state, plan) if plan else ():
+                woken = [n for n in dict.fromkeys(self._waiting.pop(value, ())) if n not in queued]
+                queue += woken
+                queued.update(woken)
+        return [norm for norm in self.state.norms if norm in far] if far else []
+
+    def _plan(self, norm: Norm) -> Plan | None:
+        """Upstream first, but a plan that spares other readers the inverse is better."""
+        self.planner.seen = set()
+        plans, obstacles, is_far = [], {}, False
+        for upstream in (True, False):
+            try:
+                plan = self.planner.plan(norm, norm.signal, upstream)
+                check_gain(self.state, plan)
+                if not plan.undone_by:
+                    return plan
+                plans.append(plan)
+            except Blocked as blocked:
+                obstacles[upstream] = blocked.with_traceback(None)
+            except TooFar:
+                is_far = True
+        if plans:
+            return plans[0]
+        if False in obstacles and obstacles[False].by_shift:
+            with suppress(Blocked):
+                return self._plan_in_parts(norm)
+        if is_far:
+            raise TooFar
+        if set_mean_apart(self.state, norm):
+            return self._plan(norm)
+        remedy = obstacles[True].remedy or obstacles[False].remedy
+        norm.reason = Blocked("upstream, {}; downstream, {}", *obstacles.values(), remedy=remedy)
+        for value in self.planner.seen:
+            self._waiting[value].append(norm)
+        return None
+
+    def _plan_in_parts(self, norm: Norm) -> Plan:
+        """s x + t = s (x + t / s): the scale goes downstream, and the shift upstream.
+
+        This folds `norm → Relu → Conv` on a residual stream without rescaling the stream.
+        """
+        if not (norm.signal.affine.has_scale and norm.signal.affine.scale.all()):
+            raise Blocked("it has no scale to part from its shift")
+        shift, scale = norm.signal.in_parts()
+        guards.check_cancellation(norm.signal, norm.dtype)
+        shifted = self.planner.plan(norm, shift, upstream=True)
+        plan = self.planner.plan(norm, scale, upstream=False, earlier=shifted)
+        check_gain(self.state, plan)
+        return plan

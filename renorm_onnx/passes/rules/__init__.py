@@ -1,0 +1,1 @@
+"""What the fold knows about each operator: how to cross it, join at it, or absorb in it."""
