@@ -12,7 +12,7 @@ from renorm_onnx.graph.walk import all_tensors, nested_nodes
 
 TOLERANCE = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-9}
 INTEGER_KERNELS = 0.1  # Optimized QDQ layers round their bias, which moves a code here and there.
-GROWTH, SPARE_BYTES = 1.01, 2048  # In a tiny file, a few names are more than 1%.
+GROWTH, SPARE_BYTES = 1.01, 6144  # The fold allows 4 KB of tensors, and names come on top.
 LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 

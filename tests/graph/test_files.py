@@ -200,7 +200,7 @@ def test_outputs_that_cannot_work_are_refused():
     assert listing() == before
 
 
-@pytest.mark.parametrize("command", ["run"])
+@pytest.mark.parametrize("command", ["fold", "run"])
 def test_the_output_does_not_replace_the_inputs(command):
     onnx.save(mlp(), "m.onnx")
     np.savez("d.npz", x=X)

@@ -14,6 +14,7 @@ from testbed import fuzzing
 from testbed.fold_cases.make_cases import CASES, write_case
 from testbed.fold_cases.score import count_affine, score_case
 from testbed.judging import judge
+from testbed.random_graphs import random_model
 from tests.kit import f, model, newest_opset, normal, ops
 
 LIBRARY_EXPORTS = Path(__file__).parents[1] / "fixtures" / "library_exports"
@@ -76,7 +77,7 @@ SPOILERS = {
     "optimizer off.*(2, 3)": lambda m: m.graph.node[3].input.__setitem__(1, "d"),
     "optimizer off.*(2, 6)": _shift_before_the_sum,
     "inner tensor": lambda m: setattr(m.graph.node[1], "op_type", "Relu"),
-    "the file grows": lambda m: m.graph.initializer[-1].CopyFrom(from_array(normal(999), "spare")),
+    "the file grows": lambda m: m.graph.initializer[-1].CopyFrom(from_array(normal(2000), "spare")),
     "the checker": lambda m: m.graph.ClearField("name"),
 }
 
