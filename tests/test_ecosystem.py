@@ -20,7 +20,7 @@ NORM_ARITHMETIC = {"BatchNormalization", "BatchRenorm", "Div", "Mul", "Reciproca
 
 @pytest.fixture(scope="module", params=["dynamo", "torchscript"])
 def exported(request, tmp_path_factory):
-    """An unfolded file, an input, and PyTorch's output."""
+    """An unfolded file, an input, and PyTorch's output. inline.onnx lies beside the file."""
     torch.manual_seed(0)
     model, x = cnn().eval(), torch.randn(3, 1, 8, 8)
     path = tmp_path_factory.mktemp("ecosystem") / "brn.onnx"
@@ -28,7 +28,9 @@ def exported(request, tmp_path_factory):
         for layer in (module for module in model.modules() if isinstance(module, BatchRenorm)):
             for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_std):
                 tensor.uniform_(0.3, 1.5)
-        renorm_onnx.export(model, (x[:2],), path, exporter=request.param, verify=False)
+        options = {"exporter": request.param, "verify": False}
+        renorm_onnx.export(model, (x[:2],), path, **options)
+        renorm_onnx.export(model, (x[:2],), path.with_stem("inline"), inline=True, **options)
         return path, x.numpy(), model(x).numpy()
 
 
@@ -59,6 +61,23 @@ numpy.save("y.npy", session.run(None, {session.get_inputs()[0].name: numpy.load(
 """
     subprocess.run([sys.executable, "-E", "-S", "-c", code, path], cwd=tmp_path, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), y, atol=1e-5 * np.abs(y).max())
+
+
+def test_openvino_runs_the_inline_and_the_folded_file(exported, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # It would report the import.
+    import openvino
+
+    path, x, y = exported
+    renorm_onnx.fold(path, tmp_path / "folded.onnx")
+    for file in (path.with_stem("inline"), tmp_path / "folded.onnx"):
+        compiled = openvino.Core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        np.testing.assert_allclose(compiled(x)[0], y, rtol=0, atol=1e-5 * np.abs(y).max())
+
+
+def test_the_functions_nodes_have_distinct_names(exported):
+    """pnnx crashes on a node without one."""
+    (function,) = onnx.load(exported[0]).functions
+    assert len({node.name for node in function.node} - {""}) == len(function.node)
 
 
 @pytest.mark.parametrize("tool", ["onnxslim", "onnxscript"])

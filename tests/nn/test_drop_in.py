@@ -100,6 +100,8 @@ def test_timms_freeze(name, sync):
     timm.utils.freeze(model)
     assert not norms(model)
     close(model.train()(x), expected, atol=1e-4, rtol=1e-4)
+    timm.utils.unfreeze(model)
+    assert norms(model) and not any(isinstance(layer, BatchRenorm) for layer in norms(model))
 
 
 def test_timms_norm_layer():

@@ -125,6 +125,7 @@ def test_torch_export_gives_standard_operators(training):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_trace_goes_on_training():
     model, x = network(), 3 * torch.randn(6, 4).double()
     traced = torch.jit.trace(copy.deepcopy(model), x, check_trace=False)
