@@ -62,6 +62,7 @@ class Inlined:
         if self._expansions:
             self.model = source.with_proto(self._proto)
             self._settle(self._proto, spare=set())
+            self._share_weights(self._proto.graph)
 
     def restore_calls(self, edited: Model) -> Model:
         """Turn back, in place, each call whose nodes an edit of `model` left as they were.
@@ -163,6 +164,18 @@ class Inlined:
                     attribute.CopyFrom(argument)
                     attribute.name = name
         return body
+
+    def _share_weights(self, graph: onnx.GraphProto) -> None:
+        """Store a large Constant once, not once for each call. Those calls then stay inlined."""
+        copies = defaultdict(list)
+        for node in nested_nodes(graph.node):
+            if node.op_type == "Constant" and node.attribute and node.attribute[0].t.external_data:
+                copies[node.attribute[0].t.external_data[0].value].append(node)
+        for nodes in (nodes for nodes in copies.values() if len(nodes) > 1):
+            graph.initializer.append(nodes[0].attribute[0].t)
+            name = graph.initializer[-1].name = self._names.fresh(nodes[0].output[0])
+            for node in nodes:
+                node.CopyFrom(onnx.helper.make_node("Identity", [name], node.output, node.name))
 
     def _reached(self, nodes: Iterable[NodeProto], spare: Iterable[_Key] = ()) -> set[_Key]:
         reached, waiting = set(), {*self._calls_in(nodes), *spare}

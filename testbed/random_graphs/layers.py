@@ -28,6 +28,8 @@ def norm(b, x):
     if b.chance(0.3) and not b.in_function:
         return Tensor(b.op("BatchRenorm", *inputs, domain="ai.renorm"), x.shape)
     if b.opset >= 15 and b.chance(0.03):
+        # onnxruntime updates the statistics in place, and with them any constant that is equal.
+        inputs[3:] = [b.const(b.signed(c, positive=True)) for _ in "mv"]
         # A large epsilon, or a nearly constant channel would magnify any rounding before it.
         names = b.op("BatchNormalization", *inputs, outputs=3, training_mode=1, epsilon=0.1)
         return Tensor(names[0], x.shape)

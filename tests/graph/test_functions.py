@@ -10,7 +10,7 @@ from renorm_onnx.graph.functions import Inlined, inline
 from renorm_onnx.graph.loading import load
 from renorm_onnx.graph.model import copy_of
 from renorm_onnx.graph.names import Names
-from tests.kit import BN, f, fold, model, normal, ops, run, stats
+from tests.kit import BN, f, fold, folded_right, model, normal, ops, run, stats
 
 HEADER = '<domain:"loc",opset_import:["":18,"loc":1]>'
 X = f([-1, 2])
@@ -69,6 +69,16 @@ def test_a_call_stays_if_the_models_opset_would_change_its_meaning():
     proto = inline(load(source)).proto
     assert ops(proto) == {"LeakyRelu": 1, "Old": 1}
     assert proto.functions == source.functions
+
+
+@pytest.mark.parametrize("after", ["y=Mul(c,k)", "r=Tanh(c) s=Mul(r,k) y=Mul(s,k)"])
+def test_a_weight_inside_a_function_is_not_stored_once_for_each_call(after):
+    weights = ",".join(map(str, normal(64 * 64, k=0.1)))
+    text = f"""g(float[2,64] x)=>(float[2,64] y){{t=loc.F(x,k) y=loc.F(t,k)}} {HEADER}
+        F(x,k)=>(y){{w=Constant<value=float[64,64]{{{weights}}}>() c=MatMul(x,w) {after}}}"""
+    source = model(text, imports=',"loc":1', k=normal(64))
+    folded = folded_right(source, x=normal(2, 64))
+    assert ops(folded)["MatMul"] and folded.ByteSize() < 1.1 * source.ByteSize()
 
 
 def restored(edit):
