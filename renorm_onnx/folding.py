@@ -24,7 +24,7 @@ from renorm_onnx.passes.report import Report
 
 if TYPE_CHECKING:
     from renorm_onnx.checking import Verification
-    from renorm_onnx.runtime.inputs import Shapes
+    from renorm_onnx.runtime.signature import Sizes
 
 __all__ = ["FoldResult", "fold", "fold_model", "inspect"]
 
@@ -79,7 +79,7 @@ def fold(
     constant_weights: bool = False,
     eval_mode: bool = False,
     inputs: Any = None,
-    shapes: Shapes | None = None,
+    shapes: Sizes | None = None,
     rtol: float | None = None,
     statistics: Mapping[str, Any] | FilePath | None = None,
 ) -> FoldResult:
@@ -149,7 +149,7 @@ def _read_statistics(statistics: Mapping[str, Any] | FilePath) -> tuple[Mapping[
         return statistics, "statistics"
     if not isinstance(statistics, str | os.PathLike):
         raise InputError("statistics must be arrays by name, or the path of an .npz file")
-    from renorm_onnx.runtime.inputs import read_arrays
+    from renorm_onnx.runtime.npz import read_arrays
 
     arrays = read_arrays(Path(statistics))
     if not isinstance(arrays, Mapping):

@@ -1,15 +1,44 @@
-"""`verify_fold`: checking what a fold made of a model."""
+"""`verify_fold`: each rewritten region against the nodes that it replaced, and then the whole.
+
+Both versions of a region get the same tensors, so chaos downstream raises no alarm, an empty output
+hides nothing, and the faulty layer is known. Where the model's own run does not exercise a region,
+or there is no such run, the region is taken out and given generated inputs.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
-from renorm_onnx.checking.result import Verification
-from renorm_onnx.checking.verification import verify
+import numpy as np
+import onnx
+
+from renorm_onnx.checking.comparison import Comparison, within_limits
+from renorm_onnx.checking.flow import Flow
+from renorm_onnx.checking.locating import blame
+from renorm_onnx.checking.measure import DRAWS, Tolerance, check_output, is_flat
+from renorm_onnx.checking.result import LayerCheck, OutputCheck, UnverifiableError, Verification
+from renorm_onnx.checking.running import LoadError, OnnxSide
+from renorm_onnx.checking.trials import Trials
+from renorm_onnx.checking.verification import check_options, common_trials, input_problem
+from renorm_onnx.errors import RunError
+from renorm_onnx.graph.difference import Region, find_regions
+from renorm_onnx.graph.dims import Shape
+from renorm_onnx.graph.elements import Node
 from renorm_onnx.graph.model import Model
-from renorm_onnx.runtime.inputs import Shapes
+from renorm_onnx.runtime.generating import InputGenerator
+from renorm_onnx.runtime.limits import LimitError
+from renorm_onnx.runtime.signature import Feed, Sizes
 
 __all__ = ["verify_fold"]
+
+_Checks = dict[str, OutputCheck]
+
+_REGION_LENGTH = 8  # For the free dimensions of a region by itself.
+_RANKS = (4, 2, 3, 5, 1)  # Tried in turn where shape inference knows none.
 
 
 def verify_fold(
@@ -17,8 +46,203 @@ def verify_fold(
     folded: Model,
     *,
     inputs: Any = None,
-    shapes: Shapes | None = None,
+    shapes: Sizes | None = None,
     rtol: float | None = None,
 ) -> Verification:
-    """Check that `folded` computes what `original` does. The options are `verify`'s."""
-    return verify(original, folded, inputs, shapes=shapes, rtol=rtol)
+    """Check that `folded` computes what `original` does. Options and errors are `verify`'s."""
+    sizes = check_options(shapes, rtol)
+    if folded is original:
+        return Verification(original.label, folded.label, (), ())
+    with within_limits():
+        old, new = OnnxSide(original), OnnxSide(folded)
+        if problem := input_problem(old, new):
+            return Verification(old.label, new.label, (), (), problems=(problem,))
+        trials, notes = common_trials(old, new, inputs, sizes)
+        whole, regions = Comparison(old, new, trials, rtol), find_regions(old.flow, new.flow)
+        whole.notes += notes
+        try:
+            _run_whole(whole, old, new)
+        except (UnverifiableError, LoadError, LimitError) as error:
+            reason = getattr(error, "reason", str(error))
+            if not regions:
+                raise UnverifiableError(reason) from error
+            whole.runs, whole.probes = [], []
+            whole.notes.append(f"only the regions ran, not the whole: {reason}")
+
+        local = _RegionChecks(old, new, regions, rtol)
+        layers = local.run(whole.probes[0].trial.feed if whole.probes else None)
+        first = next((layer for layer in layers if layer.error > layer.tolerance), None)
+        if first is None and not whole.problems:
+            unstable = whole.allow_for_rounding(unstable_is_enough=True)
+            for name in unstable:
+                del whole.outputs[name]
+                whole.notes.append(f"rounding alone changes {name!r}, so it was not compared")
+            if not (regions or whole.outputs):
+                local.doubts.append(f"rounding alone changes the outputs of {old.label}")
+            if local.doubts and not whole.failed:
+                raise UnverifiableError(local.doubts[0])
+        return whole.result(layers=tuple(layers), first_layer=first, regions=len(regions))
+
+
+def _run_whole(whole: Comparison, old: OnnxSide, new: OnnxSide) -> None:
+    """The source as it is written, against the result as users will run it."""
+    whole.run_reference()
+    runs, new.optimize = whole.runs, old.is_plain
+    while True:
+        try:
+            whole.run_candidate()
+        except LoadError as error:
+            whole.problems = [str(error)]
+        if not (whole.problems and new.optimize):
+            return
+        with suppress(RunError):
+            list(map(old.open(optimize=True), (run.trial.feed for run in runs)))
+            return
+        whole.runs, new.optimize = runs, False
+        whole.notes.append("onnxruntime's optimizer fails on the source too, so it stayed off")
+
+
+class _RegionChecks:
+    """`doubts` has a reason for each region that could be neither cleared nor faulted."""
+
+    def __init__(self, old: OnnxSide, new: OnnxSide, regions: list[Region], rtol: float | None):
+        self._old, self._new, self._regions, self._rtol = old, new, regions, rtol
+        self._seen: dict[str, tuple[np.dtype[Any], Shape]] = {}
+        self._flat: set[str] = set()
+        self._maker = {name: r for r in regions if not r.is_nested for name in r.outputs}
+        self.doubts: list[str] = []
+
+    def run(self, feed: Feed | None) -> list[LayerCheck]:
+        live = self._in_place(feed) if feed is not None else {}
+        layers: list[LayerCheck] = []
+        for region in self._regions:
+            ran = not region.is_nested and live.keys() >= {*region.outputs}
+            checks = [live[name] for name in region.outputs] if ran else []
+            idle = self._flat >= {*region.inputs} or not self._flat.isdisjoint(region.outputs)
+            if not ran or (idle and all(check.passed for check in checks)):
+                checks = self._alone(region) or checks
+            layers += self._layers(region, checks)
+        return layers
+
+    def _layers(self, region: Region, checks: list[OutputCheck]) -> Iterator[LayerCheck]:
+        """Each check under the name of the new nodes between it and the region's other results."""
+        flow, values = self._new.flow, region.new[0].scope.values
+        inner = {v for node in region.new for v in node.outputs} - {
+            *map(values.get, region.outputs)
+        }
+        for check in checks:
+            end = values[check.name]
+            behind = flow.upstream([end], (inner | {end}).__contains__)
+            layer = LayerCheck("", "", check.name, check.name, check.error, check.tolerance)
+            yield blame(flow, behind, layer)
+
+    def _in_place(self, feed: Feed) -> _Checks:
+        """Compare the main graph's regions on the tensors that a run of the source gives them."""
+        noise = cache(lambda draw: self._follow(self._old, feed, draw))
+        checks = self._follow(self._new, feed)
+        for name, check in checks.items():
+            tolerance = self._tolerance(name)
+            draws = (noise(draw)[name].error for draw in range(DRAWS) if name in noise(draw))
+            allowed = tolerance.allowed(check.error, draws)
+            if tolerance.ceiling < check.error <= allowed:
+                self.doubts.append(
+                    f"rounding alone changes the rewritten {name!r} as much as the fold"
+                )
+            checks[name] = replace(check, tolerance=allowed, problem=None)
+        return checks
+
+    def _follow(self, side: OnnxSide, feed: Feed, draw: int | None = None) -> _Checks:
+        """Run one side's regions in step with the source, which supplies all that they read."""
+        regions = [region for region in self._regions if not region.is_nested]
+        outputs = set(self._maker)
+        boundary = outputs.union(*(region.inputs for region in regions))
+        source, held = self._old.pieces(feed, boundary & self._old.flow.producer.keys()), dict(feed)
+
+        def fetch(name: str) -> Any:
+            while name not in held:
+                held.update(next(source))
+            if isinstance(value := held.pop(name), np.ndarray):
+                self._seen[name] = value.dtype, tuple(size or 2 for size in value.shape)
+                self._flat.update([name] if is_flat(value) else [])
+            return value
+
+        for name in feed:
+            fetch(name)
+        nodes = side.flow.in_order(
+            n for r in regions for n in (r.old if side is self._old else r.new)
+        )
+        checks, run = {}, side.pieces if draw is None else partial(side.shaken, draw=draw)
+        with suppress(RunError):  # The regions that are left get generated inputs.
+            for shown in run(feed, outputs, nodes=nodes, fetch=fetch, editing=True):
+                for name, actual in shown.items():
+                    shown[name] = fetch(name)
+                    limits = (tolerance := self._tolerance(name)).floor, tolerance.rounding
+                    checks[name] = check_output(name, [shown[name]], [actual], *limits)
+        return checks
+
+    def _tolerance(self, name: str) -> Tolerance:
+        """That of the coarsest float type in the region that makes a tensor."""
+        region = self._maker[name]
+        types = {self._seen[n][0].name for n in (*region.inputs, name) if n in self._seen}
+        if any(node.kind == "Cast" or node.bodies for node in region.old):
+            types.update(
+                dtype for dtype, names in self._old.flow.float_types.items() if name in names
+            )
+        return Tolerance(types, self._rtol)
+
+    def _alone(self, region: Region) -> list[OutputCheck]:
+        """Compare a region as a model of its own, on louder inputs if quiet ones leave it idle."""
+        reason = ""
+        for old, new in self._extracted(region):
+            generator = InputGenerator(old.flow.view)
+            generator.length = _REGION_LENGTH
+            trials = Trials(old.flow.model, generator)
+            try:
+                for each in (trials, *trials.louder()):
+                    comparison = Comparison(old, new, each, self._rtol)
+                    comparison.run_reference()
+                    comparison.run_candidate()
+                    if not any(
+                        map(
+                            is_flat, comparison.runs[0].expected.values() if comparison.runs else ()
+                        )
+                    ):
+                        break
+            except (RunError, UnverifiableError) as error:
+                reason = reason or getattr(error, "reason", str(error))
+                continue
+            # Sizes that were made up may not fit together as those of the whole model do.
+            misfits = [c.problem for c in comparison.outputs.values() if "shape" in str(c.problem)]
+            if not (comparison.problems or misfits or comparison.allow_for_rounding()):
+                return list(comparison.outputs.values())
+            reason = str([*comparison.problems, *misfits, "rounding alone changes its results"][0])
+            break
+        self.doubts.append(f"the rewritten {region.new[-1]} could not be checked alone: {reason}")
+        return []
+
+    def _extracted(self, region: Region) -> Iterator[tuple[OnnxSide, OnnxSide]]:
+        """Both versions of a region as models, with the nodes that compute sizes for them."""
+        sides: list[tuple[Flow, list[Node]]] = []
+        inputs: dict[str, tuple[np.dtype[Any] | None, Shape | None]] = {}
+        for flow, nodes in ((self._old.flow, region.old), (self._new.flow, region.new)):
+            reads = [value for node in nodes for value in flow.reads[node]]
+            sizes = {value for value in flow.activations if value.is_static}
+            sides.append((flow, flow.in_order(nodes + flow.upstream(reads, sizes.__contains__))))
+            for value in flow.inputs_of(sides[-1][1]):
+                seen = None if value.scope.owner else self._seen.get(value.name)
+                shapes = flow.view.shapes
+                inputs.setdefault(value.name, seen or (shapes.dtype(value), shapes.of(value)))
+        stored = (v.stored.data_type for n in region.old for v in n.inputs if v.stored)
+        usual = next(
+            (code for code in stored if code != onnx.TensorProto.INT64), onnx.TensorProto.FLOAT
+        )
+        for rank in _RANKS if any(shape is None for _, shape in inputs.values()) else _RANKS[:1]:
+            types = {
+                name: onnx.helper.make_tensor_type_proto(
+                    usual if dtype is None else onnx.helper.np_dtype_to_tensor_dtype(dtype),
+                    [None] * rank if shape is None else shape,
+                )
+                for name, (dtype, shape) in inputs.items()
+            }
+            old, new = (OnnxSide(flow.extract(n, types, region.outputs)) for flow, n in sides)
+            yield old, new

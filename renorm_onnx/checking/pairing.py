@@ -9,50 +9,36 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from renorm_onnx.checking.flow import Flow
-from renorm_onnx.checking.measure import Array
-from renorm_onnx.checking.subjects import Sample, Trace
+from renorm_onnx.checking.measure import Array, scale_of
+from renorm_onnx.checking.running import Trace
+from renorm_onnx.runtime.samples import Sample
 
-__all__ = ["UNRELATED", "Pair", "choose_taps", "joined", "pair_up"]
+__all__ = ["UNRELATED", "Pair", "choose_taps", "joined", "measure_pair", "pair_up"]
 
 MAX_TAPS = 2000
 UNRELATED = 0.1  # Tensors further apart than this are a pair only if their names are the same.
 _FINGERPRINT = 128
-_NORM_STEPS = {"Add", "BatchNormalization", "BatchRenorm", "Div", "Mul", "Sub"}
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(NamedTuple):
     reference: str
     error: float
     gap: float  # The absolute error.
-    size: int  # How many values that are not zero the error rests on.
 
 
 def choose_taps(candidate: Flow, reference: Flow | None) -> tuple[list[str], list[str]]:
     """The tensors to sample in the candidate and in an ONNX reference."""
-    ours = list(candidate.producer)
-    if reference is None:
-        return _spread(ours), []
-
-    def feeds_a_norm(name: str) -> bool:
-        readers = [reference.producer[child] for child in reference.children[name]]
-        steps = [r.op_type in _NORM_STEPS and reference.constants(r) for r in readers]
-        return len(steps) == 1 and all(steps) and name not in reference.outputs
-
-    theirs = [n for n in reference.producer if n in candidate.producer or not feeds_a_norm(n)]
+    ours, theirs = candidate.computed, reference.computed if reference else []
     if max(len(ours), len(theirs)) <= MAX_TAPS:
         return ours, theirs
-    shared = _spread([name for name in ours if name in reference.producer])
-    return shared, shared
-
-
-def _spread(names: list[str]) -> list[str]:
-    return names[:: math.ceil(len(names) / MAX_TAPS) or 1]
+    shared = [name for name in ours if reference is None or name in reference.producer]
+    shared = shared[:: math.ceil(len(shared) / MAX_TAPS) or 1]
+    return shared, shared if reference else []
 
 
 def joined(traces: Sequence[Trace]) -> dict[str, Sample]:
@@ -73,24 +59,19 @@ def pair_up(theirs: Mapping[str, Sample], ours: Mapping[str, Sample]) -> dict[st
     groups: dict[object, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, tensors in enumerate((theirs, ours)):
         for name, sample in tensors.items():
-            groups[sample.shape][side].append(name)
+            groups[sample.shape][side].extend([name] if sample.values.size else [])
     pairs = {}
-    for shape, (their_names, our_names) in groups.items():
-        if not (their_names and our_names):
-            continue
+    for their_names, our_names in filter(all, groups.values()):
         wanted = _fingerprints(theirs, their_names)
         distance = np.stack([np.abs(wanted - r).max(1) for r in _fingerprints(ours, our_names)])
         least = distance.min(0)
         for name, row in zip(our_names, distance, strict=True):
-            namesake = [name] if name in theirs and theirs[name].shape == shape else []
+            namesake = [name] if name in theirs and theirs[name].shape == ours[name].shape else []
             nearest = np.flatnonzero(row == row.min())[:4]
             mutual = [their_names[i] for i in nearest if row[i] <= 4 * least[i]]
-            options = (
-                _measure(other, theirs[other].values, ours[name].values)
-                for other in dict.fromkeys(namesake + mutual)
-            )
-            related = [p for p in options if p.error <= UNRELATED or p.reference == name]
-            if related:
+            others = dict.fromkeys(namesake + mutual)
+            options = (measure_pair(other, theirs[other], ours[name]) for other in others)
+            if related := [p for p in options if p.error <= UNRELATED or p.reference == name]:
                 pairs[name] = min(related, key=lambda pair: pair.error)
     return pairs
 
@@ -101,12 +82,17 @@ def _fingerprints(tensors: Mapping[str, Sample], names: list[str]) -> Array:
     return np.asarray(np.nan_to_num(rows, posinf=0, neginf=0))
 
 
-def _measure(name: str, want: Array, got: Array) -> Pair:
-    gap, peak = float(np.abs(got - want).max()), float(np.abs(want).max())
-    if not math.isfinite(gap):  # Masks put the same infinities in both.
-        differ = (want != got) & ~(np.isnan(want) & np.isnan(got))
-        gap = float(np.abs(got - want)[differ].max(initial=0.0))
-        peak = float(np.abs(want[np.isfinite(want)]).max(initial=0.0))
-        if not math.isfinite(gap):
-            return Pair(name, math.inf, math.inf, want.size)
-    return Pair(name, gap and gap / (peak or gap), gap, int(np.count_nonzero(want)))
+@np.errstate(all="ignore")
+def measure_pair(name: str, theirs: Sample, ours: Sample) -> Pair:
+    if theirs.shape != ours.shape:
+        return Pair(name, math.inf, math.inf)
+    want, got, scale = theirs.values, ours.values, scale_of(theirs.values)
+    gaps = np.abs(got - want)
+    filled = np.abs(want) > scale  # By a mask. Each such value is judged on its own scale.
+    gaps[filled] *= scale / np.abs(want[filled])
+    gap = float(gaps.max(initial=0, where=(want != got) & ~(np.isnan(want) & np.isnan(got))))
+    return (
+        Pair(name, gap and gap / (scale or gap), gap)
+        if gap < math.inf
+        else Pair(name, math.inf, math.inf)
+    )

@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import math
 import os
+import textwrap
 from dataclasses import asdict, dataclass
 from decimal import ROUND_UP, Context
 from typing import Any
 
 from renorm_onnx.errors import InputError
 
-__all__ = ["LayerCheck", "OutputCheck", "UnverifiableError", "Verification"]
+__all__ = ["SQUEEZED", "LayerCheck", "OutputCheck", "UnverifiableError", "Verification"]
+
+
+SQUEEZED = "at a batch of 1 the model drops the batch axis, as squeeze() does; the file keeps it"
+_MOST_NOTES = 4
+_ADVICE = (
+    "To verify it, pass real inputs with --inputs DATA.npz (inputs= in Python), "
+    "or their sizes with --shape"
+)
 
 
 class UnverifiableError(InputError):
-    """Generated inputs cannot tell whether the models agree. The message says why."""
+    """The check is inconclusive: it cannot tell whether the models agree. `reason` says why."""
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: str, advice: str = _ADVICE) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason, self.advice = reason, advice
 
     def __str__(self) -> str:
-        return (
-            f"{self.reason.rstrip('.')}. To verify it, pass real inputs with --inputs DATA.npz "
-            "(inputs= in Python), or their sizes with --shape"
-        )
+        return f"{self.reason.rstrip('.')}. {self.advice}"
 
 
 @dataclass(frozen=True)
 class OutputCheck:
     """One output over all runs. `error` is relative to the output's scale.
 
-    `problem` names a difference that no tolerance excuses, such as NaN or another shape.
+    `problem` names a difference that no tolerance excuses, such as another shape.
     """
 
     name: str
@@ -68,7 +74,7 @@ class LayerCheck:
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """True if the candidate passed."""
+    """A match, which is true, or a mismatch. After a fold, `layers` are the ends of `regions`."""
 
     reference: str
     candidate: str
@@ -78,6 +84,7 @@ class Verification:
     first_layer: LayerCheck | None = None
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    regions: int = 0
 
     @property
     def passed(self) -> bool:
@@ -89,8 +96,9 @@ class Verification:
 
     @property
     def max_error(self) -> float:
-        """The largest relative error of any output."""
-        return max((output.error for output in self.outputs), default=math.inf)
+        """The largest relative error of any output; if none was compared, of any layer."""
+        errors = [output.error for output in self.outputs] or [layer.error for layer in self.layers]
+        return max(errors, default=math.inf if self.problems else 0.0)
 
     @property
     def passing_tolerance(self) -> float | None:
@@ -104,13 +112,17 @@ class Verification:
 
     @property
     def summary(self) -> str:
-        scope = f"{_counted(len(self.outputs), 'output')} and {_counted(len(self.layers), 'layer')}"
-        if self.passed:
-            return (
-                f"verified: {scope} match in {_counted(len(self.runs), 'run')}; "
-                f"largest output error {self.max_error:.1e}"
-            )
-        return f"mismatch: {self.candidate} differs from {self.reference}"
+        if not self.passed:
+            return f"mismatch: {self.candidate} differs from {self.reference}"
+        inner = (self.regions, "rewritten region") if self.regions else (len(self.layers), "layer")
+        if not (self.outputs or self.regions):
+            return "unchanged, so there was nothing to verify"
+        if not self.outputs:
+            return f"verified: no difference in {_counted(*inner)}"
+        return (
+            f"verified: {_counted(len(self.outputs), 'output')} and {_counted(*inner)} match in "
+            f"{_counted(len(self.runs), 'run')}; largest output error {self.max_error:.1e}"
+        )
 
     @property
     def findings(self) -> list[str]:
@@ -122,7 +134,10 @@ class Verification:
                 lines.append("later layers damp the difference on these inputs; others may show it")
         if not self.passed and (tolerance := self.passing_tolerance) is not None:
             lines.append(f"would pass at tolerance {tolerance:.1e} (--rtol)")
-        return lines + [f"note: {note}" for note in self.notes]
+        for note in self.notes[:_MOST_NOTES]:
+            lines += textwrap.wrap(f"note: {note}", 118, subsequent_indent="  ", max_lines=3)
+        hidden = len(self.notes[_MOST_NOTES:])
+        return lines + [f"... and {hidden} more notes; --json lists them all"] * bool(hidden)
 
     def __repr__(self) -> str:
         rows = [
@@ -142,6 +157,7 @@ class Verification:
             "first_layer": _plain(self.first_layer) if self.first_layer else None,
             "passing_tolerance": self.passing_tolerance,
             "layers_compared": len(self.layers),
+            "regions_compared": self.regions,
             "problems": list(self.problems),
             "notes": list(self.notes),
         }

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
 
 from renorm_onnx.checking.measure import arrays_in
-from renorm_onnx.graph.model import Model, copy_of
-from renorm_onnx.runtime.inputs import Feed, Shapes, generate_inputs
-from renorm_onnx.runtime.signature import inputs_of, is_float
+from renorm_onnx.graph.model import Model
+from renorm_onnx.graph.walk import all_nodes
+from renorm_onnx.runtime.generating import InputGenerator, InputShapes
+from renorm_onnx.runtime.signature import Feed, Sizes, inputs_of, is_float
+from renorm_onnx.runtime.sizes import (
+    batch_of,
+    first_shapes,
+    other_shapes,
+    repeated,
+    shapes_in,
+    with_sizes,
+)
 
-__all__ = [
-    "Trial",
-    "common_signature",
-    "feed_bytes",
-    "generated_trials",
-    "given_trials",
-    "nudged",
-    "tamed",
-]
+__all__ = ["Trial", "Trials", "tamed"]
 
 _BATCHES = (1, 2, 3, 5)
-_CHEAP_FEED, _CHEAP_MODEL = 1 << 16, 1 << 26  # Bytes. Beyond either, two runs have to do.
+_CHEAP_FEED, _CHEAP_MODEL = 1 << 14, 1 << 24  # Bytes. Beyond either, two runs have to do.
+_UPSAMPLING = {"ConvTranspose", "DepthToSpace", "Resize", "Tile", "Upsample"}
 
 
 @dataclass(frozen=True)
@@ -33,62 +35,87 @@ class Trial:
     made_up: bool = True  # Then it is no fault if the reference cannot run on it.
 
 
-def feed_bytes(feed: Feed) -> int:
-    return sum(array.nbytes for array in arrays_in(list(feed.values())))
+@dataclass(frozen=True)
+class Trials:
+    """Each trial is offered in several sizes, and the first that the reference accepts counts.
 
+    With `given` inputs, each of `sizes` asks for one more trial; without, the first one sizes the
+    generated inputs. `gain`, if set, puts generated floats of that loudness in place of given ones.
+    """
 
-def common_signature(reference: Model, candidate: Model) -> tuple[Model, list[str]]:
-    """The reference, with each dimension fixed that the candidate fixes, and notes on those."""
-    theirs = {entry.name: entry.dims for entry in inputs_of(candidate) if entry.kind == "tensor"}
-    fixed = [
-        (entry.name, axis, size)
-        for entry in inputs_of(reference)
-        if entry.dims and len(entry.dims) == len(theirs.get(entry.name) or ())
-        for axis, size in enumerate(theirs[entry.name] or ())
-        if isinstance(size, int) and not isinstance(entry.dims[axis], int)
-    ]
-    if not fixed:
-        return reference, []
-    proto = copy_of(reference.proto)
-    values: dict[str, onnx.ValueInfoProto] = {value.name: value for value in proto.graph.input}
-    for name, axis, size in fixed:
-        values[name].type.tensor_type.shape.dim[axis].dim_value = size
-    notes = [f"only the candidate fixes axis {axis} of {name!r}, at {n}" for name, axis, n in fixed]
-    return reference.with_proto(proto), notes
+    model: Model
+    generator: InputGenerator
+    given: Feed | None = None
+    sizes: Sequence[Sizes] = ()
+    overridable: Collection[str] = ()
+    seed: int = 0
+    gain: float | None = None
 
+    @property
+    def origin(self) -> str:
+        origin = "generated inputs" if self.given is None or self.gain else "the given inputs"
+        return f"{origin} times {self.gain}" if (self.gain or 1) > 1 else origin
 
-def given_trials(model: Model, feed: Feed) -> list[Trial]:
-    """The user's inputs, and their rows at another batch size."""
-    size = _batch_size(model, feed)
-    if not size:
-        return [Trial("the given inputs", feed, made_up=False)]
-    other = 2 if size == 1 else 1
-    return [
-        Trial(f"the given inputs, batch {size}", feed, made_up=False),
-        Trial(f"rows of the given inputs, batch {other}", _rebatched(model, feed, other)),
-    ]
+    def louder(self) -> Iterator[Trials]:
+        """What to try if these inputs leave part of the model idle."""
+        return (replace(self, gain=gain) for gain in ((20,) if self.given is None else (1, 20)))
 
+    def is_cheap(self, feed: Feed) -> bool:
+        size = sum(array.nbytes for array in arrays_in(list(feed.values())))
+        enlarges = any(node.op_type in _UPSAMPLING for node in all_nodes(self.model.proto))
+        return size <= _CHEAP_FEED and self.model.nbytes <= _CHEAP_MODEL and not enlarges
 
-def generated_trials(
-    model: Model, shapes: Shapes | None, overridable: set[str], seed: int
-) -> list[Trial]:
-    first = generate_inputs(model, shapes=shapes, seed=4 * seed)
-    size = _batch_size(model, first)
-    batches = [size, *(batch for batch in _BATCHES if batch != size)] if size else [1] * 4
-    flags = sum(getattr(v, "dtype", None) == np.bool_ and v.size == 1 for v in first.values())
-    cheap = feed_bytes(first) <= _CHEAP_FEED and model.nbytes <= _CHEAP_MODEL
-    trials = []
-    for index, batch in enumerate(batches[: 4 if cheap or flags > 1 else 2]):
-        feed = first
-        if index:
-            feed = generate_inputs(model, shapes=shapes, batch=batch, seed=4 * seed + index)
-            if size and _batch_size(model, feed) != batch:  # `shapes` has set it.
-                feed = _rebatched(model, feed, batch)
-        if index % 2:
-            feed |= _overrides(model, overridable, np.random.default_rng([seed, index]))
-        label = f"batch {batch}" if size else f"draw {index + 1}"
-        trials.append(Trial(f"generated inputs, {label}", feed))
-    return trials
+    def first(self) -> Iterator[Trial]:
+        if self.given is not None:
+            shapes = shapes_in(self.generator, self.given)
+            return iter([self._trial(shapes, 0, made_up=self.gain is not None)])
+        options = first_shapes(self.generator, next(iter(self.sizes), None))
+        return (self._trial(shapes, 0) for shapes in options)
+
+    def further(self, first: Feed) -> Iterator[Iterator[Trial]]:
+        """The other trials: another size for every free dimension, then other batch sizes."""
+        shapes, generated = shapes_in(self.generator, first), self.given is None
+        flags = sum(getattr(v, "dtype", None) == np.bool_ and v.size == 1 for v in first.values())
+        count = 3 if generated and (flags > 1 or self.is_cheap(first)) else 1
+        batches = [size for size in _BATCHES if size != batch_of(self.generator, shapes)]
+        for index, batch in enumerate(batches[:count], 1):
+            vary = index == 1 and not (generated and self.sizes)
+            options = other_shapes(self.generator, shapes, batch, lengths_too=vary)
+            yield (self._trial(option, index) for option in options or [shapes] * generated)
+        for sizes in self.sizes[generated:]:
+            yield iter([self._trial(with_sizes(self.generator, shapes, sizes), 0, made_up=False)])
+
+    def _trial(self, shapes: InputShapes, index: int, made_up: bool = True) -> Trial:
+        seed = 4 * self.seed + (index ^ 1)  # Images of odd seeds wake more units, so they go first.
+        if self.given is None:
+            feed = self.generator.feed(shapes, seed, self.gain or 1)
+            feed |= self._overrides(np.random.default_rng(seed)) if index % 2 else {}
+        else:
+            feed = {name: repeated(value, shapes.get(name)) for name, value in self.given.items()}
+            drawn = self.generator.feed(shapes, seed, self.gain) if self.gain else {}
+            feed |= {
+                e.name: drawn[e.name] for e in self.generator.entries if drawn and is_float(e.dtype)
+            }
+        parts = [self.origin]
+        for entry in self.generator.entries:
+            if not all(isinstance(dim, int) for dim in (entry.dims or ())[1:]):
+                parts.append(f"{entry.name} {'x'.join(map(str, shapes[entry.name]))}")
+        if (batch := batch_of(self.generator, shapes)) or self.given is None:
+            parts.insert(1, f"batch {batch}" if batch else f"draw {index + 1}")
+        return Trial(", ".join(parts[:5]), feed, made_up)
+
+    def _overrides(self, rng: np.random.Generator) -> Feed:
+        """Other values for overridable initializers, in case the candidate has built them in."""
+        feed, room = {}, 4 * _CHEAP_MODEL
+        for entry in inputs_of(self.model):
+            if entry.default and entry.name in self.overridable and is_float(entry.dtype):
+                room -= self.model.storage(entry.default).nbytes
+                if room < 0:
+                    break
+                values = self.model.array(entry.default)
+                changed = values.astype(np.float64) * rng.uniform(0.8, 0.95, values.shape)
+                feed[entry.name] = np.asarray(changed).astype(entry.dtype)
+        return feed
 
 
 def tamed(feed: Feed) -> Feed:
@@ -102,46 +129,3 @@ def tamed(feed: Feed) -> Feed:
         return np.ones_like(value) if value.dtype.kind in "iu" else value
 
     return {name: tame(value) for name, value in feed.items()}
-
-
-def nudged(feed: Feed) -> Feed:
-    """The feed with each float moved up or down by its last bit."""
-    rng = np.random.default_rng(0)
-
-    def nudge(value: object) -> object:
-        if not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
-            return value
-        return np.asarray(
-            np.nextafter(value, value * rng.choice([0, 2], value.shape).astype(value.dtype))
-        )
-
-    return {name: nudge(value) for name, value in feed.items()}
-
-
-def _batched(model: Model, feed: Feed) -> list[str]:
-    """The inputs whose free first axis is as long as the first such input's."""
-    names = [e.name for e in inputs_of(model) if e.has_batch and feed.get(e.name) is not None]
-    return [name for name in names if len(feed[name]) == len(feed[names[0]])]
-
-
-def _batch_size(model: Model, feed: Feed) -> int:
-    return next((len(feed[name]) for name in _batched(model, feed)), 0)
-
-
-def _rebatched(model: Model, feed: Feed, batch: int) -> Feed:
-    rows = np.arange(batch)
-    return feed | {name: feed[name].take(rows, 0, mode="wrap") for name in _batched(model, feed)}
-
-
-def _overrides(model: Model, names: set[str], rng: np.random.Generator) -> Feed:
-    """Other values for overridable initializers, in case the candidate has built them in."""
-    feed, room = {}, _CHEAP_MODEL
-    for entry in inputs_of(model):
-        if entry.default is not None and entry.name in names and is_float(entry.dtype):
-            room -= model.storage(entry.default).nbytes
-            if room < 0:
-                break
-            values = model.array(entry.default)
-            changed = values.astype(np.float64) * rng.uniform(0.8, 0.95, values.shape)
-            feed[entry.name] = np.asarray(changed).astype(entry.dtype)
-    return feed

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import click
 
 from renorm_onnx.cli import bench, export, fold, inspect, mlir, run, verify
 from renorm_onnx.cli.terminal import print_error, print_json
-from renorm_onnx.errors import MismatchError, RenormError
+from renorm_onnx.errors import MismatchError, RenormError, one_line
 
 __all__ = ["main"]
+
+_TRACEBACK = "RENORM_ONNX_TRACEBACK"
 
 
 class Program(click.Group):
@@ -24,9 +27,20 @@ class Program(click.Group):
         except RenormError as error:
             print_error(str(error))
             ctx.exit(2)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, click.Abort):
             print_error("interrupted")
             ctx.exit(130)  # click's own status, 1, would claim that outputs differ.
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except MemoryError:
+            print_error("there is not enough memory")
+            ctx.exit(2)
+        except Exception as error:
+            if os.environ.get(_TRACEBACK):
+                raise
+            cause = f"{type(error).__name__}: {one_line(error)}"
+            print_error(f"unexpected {cause}. Set {_TRACEBACK}=1 to see where")
+            ctx.exit(2)
 
 
 def _show_mismatch(error: MismatchError, as_json: bool) -> None:
@@ -43,7 +57,7 @@ def _show_mismatch(error: MismatchError, as_json: bool) -> None:
     cls=Program,
     commands=[module.command for module in (export, fold, inspect, verify, run, bench, mlir)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="Exit status: 0 done, 1 outputs differ, 2 bad input or usage.",
+    epilog="Exit status: 0 done, 1 outputs differ, 2 bad input or usage, or inconclusive.",
 )
 @click.version_option(package_name="renorm-onnx")
 def main() -> None:

@@ -77,6 +77,19 @@ def _keywords(_ctx: click.Context, _option: click.Parameter, texts: tuple[str, .
 @click.option("--opset", "opset_version", type=int, help="ONNX opset.  [default: PyTorch's]")
 @click.option("--static-batch", is_flag=True, help="Fix the batch size at the example's.")
 @options.no_verify
+@click.option(
+    "--rtol",
+    type=click.FloatRange(min=0),
+    help="Error that verification allows.  [default: by type and rounding noise]",
+)
+@click.option(
+    "--verify-shape",
+    "verify_at",
+    multiple=True,
+    metavar="[NAME=]4x3x224x224",
+    help="A further shape, or NAME=SIZE of a free dimension, to verify at. Repeatable.",
+)
+@click.option("--verbose", is_flag=True, help="With --fold, list every norm.")
 @options.json
 def command(
     factory: str,
@@ -88,6 +101,8 @@ def command(
     inputs: Path | None,
     static_batch: bool,
     no_verify: bool,
+    verify_at: tuple[str, ...],
+    verbose: bool,
     as_json: bool,
     **settings: Any,
 ) -> None:
@@ -108,10 +123,10 @@ def command(
         # isort: split
         from renorm_onnx.exporters.checkpoint import load_weights
         from renorm_onnx.exporters.factory import build_model, example_arguments
-        from renorm_onnx.runtime.outputs import refuse_overwrite
+        from renorm_onnx.files import refuse_overwrite
 
         refuse_overwrite(output, [weights, inputs])
-        model = build_model(factory, keywords)
+        model = build_model(factory, keywords, output)
         if weights:
             load_weights(model, weights, weights_prefix)
         args, kwargs, names = example_arguments(model, shapes, inputs)
@@ -123,6 +138,7 @@ def command(
             input_names=names,
             dynamic_batch=not static_batch,
             verify=not no_verify,
+            shapes=[{name or 0: sizes} for name, sizes in map(options.parse_shape, verify_at)],
             **settings,
         )
     if as_json:
@@ -132,7 +148,7 @@ def command(
     from renorm_onnx.cli import fold, verify
 
     if result.report is not None:
-        fold.show_report(result.report)
+        fold.show_report(result.report, verbose=verbose)
     if result.verification is not None:
         verify.show(result.verification, as_json=False)
     for note in result.notes:

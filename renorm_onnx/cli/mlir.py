@@ -51,5 +51,5 @@ def command(source: Path, output: Path, fold: bool, no_verify: bool, as_json: bo
         print_line(folded.report.summary)
         if folded.unverified:
             print_line(f"The fold is unverified: {folded.unverified}")
-            print_line("To verify it, first run: renorm-onnx fold IN -o OUT --inputs DATA.npz")
+            print_line("Those options are `renorm-onnx fold`'s; convert the file that it writes.")
     print_line(f"Wrote {output}.")

@@ -42,14 +42,15 @@ def command(
     if inputs and shapes:
         raise click.UsageError("--shape is for generated inputs; it cannot go with --inputs")
     with working(f"running {source}"):
+        from renorm_onnx.files import refuse_overwrite
         from renorm_onnx.graph.loading import load
         from renorm_onnx.runtime.inputs import generate_inputs, read_inputs
-        from renorm_onnx.runtime.outputs import as_arrays, refuse_overwrite, write_npz
+        from renorm_onnx.runtime.outputs import as_arrays, write_npz
         from renorm_onnx.runtime.runner import open_runner
 
         model = load(source)
         if output:
-            refuse_overwrite(output, [source, inputs, *model.data_files])
+            refuse_overwrite(output, [inputs, *model.files])
         feed = read_inputs(model, inputs) if inputs else generate_inputs(model, shapes=shapes)
         arrays = as_arrays(open_runner(model, **how)(feed))
         if output:

@@ -25,11 +25,17 @@ __all__ = ["command", "show"]
     "--rtol",
     "--tolerance",
     type=click.FloatRange(min=0),
-    help="Error allowed, relative to a tensor's scale.  [default: by type, 1e-4 in float32]",
+    help="Error allowed, relative to a tensor's scale.  [default: by type and rounding noise]",
 )
 @options.runtime
 @options.provider
 @click.option("--plot", type=options.FILE, metavar="ERRORS.png", help="Draw the error by layer.")
+@click.option(
+    "--time-limit",
+    type=float,
+    metavar="SECONDS",
+    help="Stop a run after this long.  [default: 15 with a Loop, else 600; plus 1 a megabyte]",
+)
 @options.json
 def command(
     reference: Path,
@@ -40,25 +46,32 @@ def command(
     runtime: str,
     provider: str,
     plot: Path | None,
+    time_limit: float | None,
     as_json: bool,
 ) -> None:
     """Check that CANDIDATE computes what REFERENCE does.
 
-    Compares outputs and inner tensors at more than one batch size, with onnxruntime's optimizer
-    off, and names the first layer that differs. --runtime and --provider apply to CANDIDATE;
-    REFERENCE runs in onnxruntime on the CPU. Exit status 1 means a mismatch.
+    Compares outputs and inner tensors at more than one size, with onnxruntime's optimizer off,
+    and names the first layer that differs. --runtime and --provider apply to CANDIDATE; REFERENCE
+    runs in onnxruntime on the CPU. Exit status: 0 match, 1 mismatch, 2 inconclusive or bad input.
     """
     with working("verifying"):
         from renorm_onnx.checking import verify
+        from renorm_onnx.files import refuse_overwrite
+        from renorm_onnx.graph.loading import load
 
+        theirs, ours = load(reference), load(candidate)
+        if plot:
+            refuse_overwrite(plot, [inputs, *theirs.files, *ours.files])
         verification = verify(
-            reference,
-            candidate,
+            theirs,
+            ours,
             inputs,
             shapes=shapes,
             rtol=rtol,
             runtime=runtime,
             provider=provider,
+            time_limit=time_limit,
         )
     show(verification, as_json)
     if plot:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from renorm_onnx.errors import InputError, extra, one_line
+from renorm_onnx.files import reading
 
 __all__ = ["load_weights"]
 
@@ -75,13 +76,8 @@ def _listed(keys: Iterable[Any], most: int = 10) -> str:
 
 
 def _read(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            head = file.read(32)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
-    if not head:
-        raise InputError(f"{path}: the file is empty")
+    with reading(path) as file:
+        head = file.read(32)
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path}: the file is a Git LFS pointer; run `git lfs pull`")
     with extra("torch"):

@@ -14,13 +14,15 @@ import numpy as np
 import torch
 
 from renorm_onnx.errors import InputError, one_line
-from renorm_onnx.runtime.inputs import MAX_GENERATED_ELEMENTS, read_arrays
+from renorm_onnx.files import refuse_overwrite
+from renorm_onnx.runtime.generating import MAX_GENERATED_ELEMENTS
+from renorm_onnx.runtime.npz import read_arrays
 
 __all__ = ["build_model", "example_arguments"]
 
 
-def build_model(spec: str, keywords: Mapping[str, Any]) -> torch.nn.Module:
-    """Call the factory that `pkg.module:name` or `file.py:name` points to."""
+def build_model(spec: str, keywords: Mapping[str, Any], output: Path) -> torch.nn.Module:
+    """Call the factory that `pkg.module:name` or `file.py:name` names. Its file is no `output`."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise InputError(f"{spec!r} is not MODULE:FACTORY, such as my.nets:resnet")
@@ -40,6 +42,7 @@ def build_model(spec: str, keywords: Mapping[str, Any]) -> torch.nn.Module:
             model = model(**keywords)
     except (Exception, SystemExit) as error:  # A training script may parse arguments on import.
         raise InputError(f"{step}: {type(error).__name__}: {one_line(error)}") from error
+    refuse_overwrite(output, [getattr(module, "__file__", None)])
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"{spec} gave a {type(model).__name__}, not a torch.nn.Module")
     return model

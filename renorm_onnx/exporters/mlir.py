@@ -6,10 +6,9 @@ import os
 from dataclasses import replace
 
 from renorm_onnx import folding
-from renorm_onnx.files import replacing
+from renorm_onnx.files import refuse_overwrite, replacing
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.runtime.iree import check_lowering, import_mlir
-from renorm_onnx.runtime.outputs import refuse_overwrite
 
 __all__ = ["convert", "to_mlir"]
 
@@ -38,8 +37,9 @@ def convert(
 ) -> tuple[str, folding.FoldResult | None]:
     """`to_mlir`, with the result of the fold as well."""
     model = load(source)
+    sources = model.files
     if output is not None:
-        refuse_overwrite(output, [model.path, *model.data_files])
+        refuse_overwrite(output, sources)
     folded = folding.fold(model, verify=verify) if fold else None
     if folded is not None:
         model = replace(load(folded.model), label=model.label)
@@ -47,6 +47,6 @@ def convert(
     if verify:
         check_lowering(text, model.label)
     if output is not None:
-        with replacing(output) as staged:
+        with replacing(output, sources) as staged:
             staged.write_text(text, encoding="utf-8")
     return text, folded

@@ -16,12 +16,12 @@ from onnx import helper, numpy_helper
 from renorm_onnx.domain import DOMAIN, TRAINING
 from renorm_onnx.errors import InputError, one_line
 from renorm_onnx.exporters.example import Example
-from renorm_onnx.exporters.layers import STATISTICS, Layer
 from renorm_onnx.exporters.tracers import BATCH, MARKERS
 from renorm_onnx.graph.functions import inline
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.names import Names
 from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes, opset_of
+from renorm_onnx.modules.layers import STATISTICS, ExportedLayer
 from renorm_onnx.op.function import allow_functions, attach_functions
 from renorm_onnx.runtime.inputs import as_array
 
@@ -33,11 +33,11 @@ _SCOPES = "pkg.torch.onnx.name_scopes"
 def finish(
     traced: Model,
     example: Example,
-    layers: Mapping[str, Layer],
+    layers: Mapping[str, ExportedLayer],
     *,
     opset: int | None,
     parameters_as_inputs: bool,
-) -> tuple[Model, list[Layer]]:
+) -> tuple[Model, list[ExportedLayer]]:
     """The finished model, and the layers that it calls, in the order of their first calls."""
     proto = copy_of(traced.proto)
     if any(node.domain == MARKERS for f in proto.functions for node in nested_nodes(f.node)):
@@ -93,13 +93,15 @@ def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 
 class _Markers:
-    def __init__(self, proto: onnx.ModelProto, layers: Mapping[str, Layer], as_inputs: bool):
+    def __init__(
+        self, proto: onnx.ModelProto, layers: Mapping[str, ExportedLayer], as_inputs: bool
+    ):
         self.graph, self.layers, self.as_inputs = proto.graph, layers, as_inputs
         self.taken = Names.of(proto)
         self.parameters: dict[tuple[str, str], list[str]] = {}
         self.adapting: dict[str, list[onnx.NodeProto]] = {}
 
-    def complete(self) -> list[Layer]:
+    def complete(self) -> list[ExportedLayer]:
         for depth, graph in enumerate(all_graphs(self.graph)):
             for node in graph.node:
                 if node.domain == MARKERS:
@@ -123,7 +125,7 @@ class _Markers:
             node.attribute.extend(helper.make_attribute(*pair) for pair in layer.settings.items())
             self.adapting.setdefault(name, []).append(node)
 
-    def _add_parameters(self, layer: Layer, dtype: str) -> Iterator[str]:
+    def _add_parameters(self, layer: ExportedLayer, dtype: str) -> Iterator[str]:
         for key, array in layer.arrays(dtype).items():
             wanted = layer.qualified(key)
             public = layer.adapts and key in STATISTICS
@@ -138,7 +140,7 @@ class _Markers:
                 self.graph.input.append(_describe(tensor.name, tensor))
             yield tensor.name
 
-    def _chain(self, layer: Layer, nodes: list[onnx.NodeProto]) -> None:
+    def _chain(self, layer: ExportedLayer, nodes: list[onnx.NodeProto]) -> None:
         """Each call reads what the call before it left. The last one's statistics are outputs."""
         statistics = [layer.qualified(key) for key in STATISTICS]
         like = next(tensor for tensor in self.graph.initializer if tensor.name == statistics[0])

@@ -14,19 +14,22 @@ from renorm_onnx.errors import InputError, MismatchError, extra
 with extra("torch"):
     import torch
 
-from renorm_onnx.exporters.example import Call, evaluating, returning_tensors, study
-from renorm_onnx.exporters.layers import find_layers
+from renorm_onnx import checking
+from renorm_onnx.exporters.example import returning_tensors, study
 from renorm_onnx.exporters.nodes import finish, in_standard_operators
 from renorm_onnx.exporters.tracers import EXPORTERS, trace
-from renorm_onnx.exporters.verifying import verify_export
 from renorm_onnx.files import staging
 from renorm_onnx.folding import fold_model
 from renorm_onnx.graph.loading import load
 from renorm_onnx.graph.saving import save
+from renorm_onnx.modules.calls import Call, unwrapped
+from renorm_onnx.modules.layers import find_layers
+from renorm_onnx.modules.state import evaluating
 
 if TYPE_CHECKING:
     from renorm_onnx.checking import Verification
     from renorm_onnx.passes.report import Report
+    from renorm_onnx.runtime.signature import Sizes
 
 __all__ = ["ExportResult", "export"]
 
@@ -35,13 +38,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportResult:
-    """`layers` names the exported layers. `report` is the fold's, if there was one."""
+    """`layers` names the exported layers. `report` is the fold's, if there was one.
+
+    `unverified` says why, if verification was wanted but was inconclusive.
+    """
 
     path: Path
     layers: list[str]
     report: Report | None
     verification: Verification | None
     notes: list[str]
+    unverified: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -49,6 +56,7 @@ class ExportResult:
             "layers": self.layers,
             "report": None if self.report is None else self.report.to_dict(),
             "verification": None if self.verification is None else self.verification.to_dict(),
+            "unverified": self.unverified,
             "notes": self.notes,
         }
 
@@ -63,6 +71,8 @@ def export(
     fold: bool = False,
     inline: bool = False,
     verify: bool = True,
+    rtol: float | None = None,
+    shapes: Sizes | Sequence[Sizes] | None = None,
     training: bool = False,
     dynamic_batch: bool = True,
     input_names: Sequence[str] | None = None,
@@ -82,6 +92,9 @@ def export(
         inline: Whether to write standard operators in place of calls to our function, for
             runtimes that cannot expand functions.
         verify: Whether to compare the file with PyTorch before it is put in place.
+        rtol: The error that verification allows. By default it follows the type and the noise.
+        shapes: Further sizes to verify at: shapes by input name, or sizes by symbolic dimension;
+            or a list of such mappings. The example is cut or repeated to each.
         training: Whether to emit `BatchRenormTraining`, with statistics as inputs and outputs.
         dynamic_batch: Whether to free axis 0 of the inputs that carry the batch. Passing
             `dynamic_shapes` or `dynamic_axes` replaces this.
@@ -100,10 +113,12 @@ def export(
         raise InputError(f"exporter must be 'dynamo' or 'torchscript', not {exporter!r}")
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"export needs a path to write to, not a {type(path).__name__}")
-    model, target = _unwrap(model), Path(path)
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(f"export needs a plain torch.nn.Module, not a {type(model).__name__}")
+    model, target, sizes = unwrapped(model), Path(path), checking.check_options(shapes, rtol)
     training = _wants_training_form(training, model)
     own_axes = any(options.get(key) is not None for key in ("dynamic_axes", "dynamic_shapes"))
-    report = verification = None
+    report = verification = unverified = None
 
     with staging(target) as folder:
         layers = find_layers(model, training)
@@ -131,31 +146,33 @@ def export(
             exported = in_standard_operators(exported)
 
         def check(staged: Path) -> None:
-            nonlocal verification
+            nonlocal verification, unverified
             logger.info("verifying against PyTorch")
-            written = replace(load(staged), label=str(target))
-            verification = verify_export(model, example, called, written)
+            written, call = replace(load(staged), label=str(target)), example.call
+            try:
+                verification = checking.verify(
+                    model, written, call.args, kwargs=call.kwargs, shapes=sizes, rtol=rtol
+                )
+            except checking.UnverifiableError as error:
+                unverified = str(error)
+                example.notes.append(f"the file is unverified: {error}")
+                return
             if not verification:
-                raise MismatchError(verification)
+                raise MismatchError(verification, report)
+            example.notes.extend(note for note in verification.notes if note == checking.SQUEEZED)
 
         logger.info("writing %s", target)
-        save(exported, target, check=check if verify else None, external_data=bool(external_data))
+        unused = save(
+            exported, target, check=check if verify else None, external_data=bool(external_data)
+        )
 
+    example.notes.extend(
+        f"{file} belonged to the earlier file, and is unused now" for file in unused
+    )
     for note in example.notes:
         logger.warning("%s: %s", target, note)
-    return ExportResult(
-        target, [layer.name for layer in called], report, verification, example.notes
-    )
-
-
-def _unwrap(model: Any) -> torch.nn.Module:
-    """The module inside torch.compile's and the data-parallel wrappers."""
-    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InputError(f"export needs a plain torch.nn.Module, not a {type(model).__name__}")
-    if isinstance(model, parallel):
-        return _unwrap(model.module)
-    return _unwrap(model._orig_mod) if "_orig_mod" in model._modules else model
+    names = [layer.name for layer in called]
+    return ExportResult(target, names, report, verification, example.notes, unverified)
 
 
 def _wants_training_form(training: Any, model: torch.nn.Module) -> bool:

@@ -21,7 +21,7 @@ from renorm_onnx import torch_internals
 from renorm_onnx.domain import DOMAIN, INFERENCE
 from renorm_onnx.errors import InputError, extra, one_line
 from renorm_onnx.exporters.example import Example
-from renorm_onnx.exporters.layers import Layer, replacing_normalize
+from renorm_onnx.modules.layers import ExportedLayer, replacing_normalize
 
 __all__ = ["BATCH", "EXPORTERS", "MARKERS", "trace"]
 
@@ -36,7 +36,7 @@ _Options = dict[str, Any]
 def trace(
     model: torch.nn.Module,
     example: Example,
-    layers: Mapping[str, Layer],
+    layers: Mapping[str, ExportedLayer],
     path: Path,
     exporter: str,
     options: _Options,
@@ -45,7 +45,9 @@ def trace(
     run, mark = EXPORTERS[exporter]
     counter = itertools.count(1)
 
-    def normalize(layer: Layer, x: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
+    def normalize(
+        layer: ExportedLayer, x: torch.Tensor, mask: torch.Tensor | None = None
+    ) -> torch.Tensor:
         if layer.adapts and mask is not None:
             raise InputError(f"{layer} is given a mask, which the training form does not take")
         # Numbered, so that no pass merges two calls that must each update the statistics.
@@ -96,7 +98,7 @@ def _dynamo(model: torch.nn.Module, example: Example, path: Path, options: _Opti
     )
 
 
-def _mark_for_dynamo(layer: Layer, x: torch.Tensor, dtype: str, call: int) -> torch.Tensor:
+def _mark_for_dynamo(layer: ExportedLayer, x: torch.Tensor, dtype: str, call: int) -> torch.Tensor:
     return _symbolic(x, layer.name, dtype, call)
 
 
@@ -133,7 +135,9 @@ class _TensorsOnly(torch.nn.Module):
 
 class _Marker(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: Layer, x: torch.Tensor, dtype: str, call: int) -> torch.Tensor:
+    def forward(
+        ctx: Any, layer: ExportedLayer, x: torch.Tensor, dtype: str, call: int
+    ) -> torch.Tensor:
         # The true values, because a trace follows the branches that they take. The tracer must
         # not see them being computed: it cannot handle weights that are not arguments here.
         y, tracer = torch.empty_like(x), torch_internals.swap_tracing_state(None)
@@ -143,7 +147,7 @@ class _Marker(torch.autograd.Function):
             torch_internals.swap_tracing_state(tracer)
 
     @staticmethod
-    def symbolic(graph: Any, layer: Layer, x: Any, dtype: str, call: int) -> Any:
+    def symbolic(graph: Any, layer: ExportedLayer, x: Any, dtype: str, call: int) -> Any:
         node = graph.op(_OPERATOR, x, layer_s=layer.name, dtype_s=dtype, call_i=call)
         return node.setType(x.type())
 

@@ -15,7 +15,7 @@ from renorm_onnx.errors import InputError
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.runtime.inputs import generate_inputs, read_inputs
 from renorm_onnx.runtime.runner import open_runner
-from renorm_onnx.runtime.session import CPU, Kernel
+from renorm_onnx.runtime.session import CPU, KernelChoice
 from renorm_onnx.runtime.timing import interleave
 
 __all__ = ["Latency", "bench"]
@@ -46,7 +46,7 @@ def bench(
     threads: int | None = None,
     rounds: int = 30,
     runtime: str = "onnxruntime",
-    kernel: Kernel = "function",
+    kernel: KernelChoice = "function",
     provider: str = CPU,
 ) -> list[Latency]:
     """Time models in interleaved rounds, under the runtime's default optimizations.
@@ -68,7 +68,14 @@ def bench(
     jobs = {}
     for index, (model, feed) in enumerate(zip(models, feeds, strict=True)):
         logger.info("loading %s", model.label)
-        run = open_runner(model, runtime=runtime, kernel=kernel, provider=provider, threads=threads)
+        run = open_runner(
+            model,
+            runtime=runtime,
+            kernel=kernel,
+            provider=provider,
+            threads=threads,
+            stoppable=False,
+        )
         jobs[str(index)] = partial(run, feed)  # By position: a model may be given twice.
 
     logger.info("timing %d rounds", rounds)

@@ -11,7 +11,8 @@ from renorm_onnx.errors import InputError
 from renorm_onnx.graph.loading import Source, load
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.walk import opset_of
-from renorm_onnx.runtime.session import CPU, Kernel, as_run_error, load_session
+from renorm_onnx.runtime.limits import as_run_error
+from renorm_onnx.runtime.session import CPU, KernelChoice, brief_session, load_session, run_session
 
 __all__ = ["Runner", "open_runner"]
 
@@ -24,24 +25,37 @@ def open_runner(
     source: Source,
     *,
     runtime: str = "onnxruntime",
-    kernel: Kernel = "function",
+    kernel: KernelChoice = "function",
     optimize: bool = True,
     provider: str = CPU,
     threads: int | None = None,
+    brief: bool = False,
+    stoppable: bool = True,
+    seconds: float | None = None,
 ) -> Runner:
     """Load a model and return a function from its inputs to its outputs, both by name.
 
     `runtime` is `"onnxruntime"`, `"iree"` or `"reference"` (onnx.reference: slow, but it has every
-    type). The other options are `load_session`'s. A failure to load or run is a RunError.
+    type). `brief` asks for a `brief_session`. A `stoppable` run in onnxruntime ends on Ctrl-C or
+    after `seconds`, at the price of a thread. The other options are `load_session`'s.
+    A failure to load or run is a RunError.
     """
     model = load(source)
     execute: _Execute
     with as_run_error(f"{runtime} cannot load {model.label}"):
         if runtime == "onnxruntime":
-            session = load_session(
-                model, kernel=kernel, optimize=optimize, provider=provider, threads=threads
+            how: dict[str, Any] = {"kernel": kernel, "provider": provider, "threads": threads}
+            session, weights = (
+                brief_session(model)
+                if brief
+                else (load_session(model, optimize=optimize, **how), {})
             )
-            execute = lambda feed: session.run(None, dict(feed))  # noqa: E731
+
+            def execute(feed: Feed) -> Sequence[Any]:
+                if stoppable:
+                    return run_session(session, {**weights, **feed}, seconds)
+                return session.run(None, {**weights, **feed})
+
         elif runtime == "iree":
             if kernel != "function" or provider != CPU:
                 raise InputError("the kernel and provider options are onnxruntime's, not IREE's")

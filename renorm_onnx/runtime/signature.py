@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,11 @@ from renorm_onnx.errors import InputError
 from renorm_onnx.graph.dims import Shape, shape_of
 from renorm_onnx.graph.model import Model
 
-__all__ = ["Input", "inputs_of", "is_float"]
+__all__ = ["Feed", "Input", "Sizes", "inputs_of", "is_float"]
+
+Feed = dict[str, Any]
+# Keys: an input's name or position, with its shape, or a symbolic dimension, with its size.
+Sizes = Mapping[Any, Sequence[int] | int]
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -94,11 +94,19 @@ def test_nan_and_infinity_are_mismatches_with_strict_json(bad):
     assert data["passing_tolerance"] is None and data["outputs"][0]["error"] is None
 
 
-def test_nan_on_both_sides_never_passes():
+def test_nothing_but_nan_is_inconclusive():
     model = scaled(mlp(), "w3", np.nan)
-    with pytest.raises(UnverifiableError, match=r"gives NaN.*--inputs"):
-        verify(model, model)
-    assert "NaN" in verify(model, model, np.ones((2, 8))).outputs[0].problem
+    for inputs in (None, np.ones((2, 8))):
+        with pytest.raises(UnverifiableError, match=r"gives NaN.*--inputs"):
+            verify(model, model, inputs)
+
+
+def test_nan_must_be_at_the_same_places():
+    model = parse("g (float[N, 8] x) => (float[N, 8] y) { s = Sub(x, k) y = Log(s) }", k=0.5)
+    x = np.linspace(-2, 2, 64).reshape(8, 8)
+    assert verify(model, model, x)
+    assert "NaN in the candidate" in verify(model, scaled(model, "k", 2), x).outputs[0].problem
+    assert "NaN in the reference" in verify(scaled(model, "k", 2), model, x).outputs[0].problem
 
 
 def test_equal_infinities_match():
@@ -216,8 +224,9 @@ def test_random_operators_draw_the_same_numbers_on_both_sides():
 
 
 def test_shapes_size_symbolic_dimensions():
-    text = """g (float[N, T] x) => (float[N, 8] y) { y = MatMul(x, w) }"""
-    model = parse(text, w=(37, 8))
+    text = """g (float[N, T] x) => (float[N, 8] y) { t = Tile(x, twice) y = MatMul(t, w) }"""
+    model = parse(text, w=(74, 8))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1, 2]), "twice"))
     with pytest.raises(UnverifiableError, match="--shape"):
         verify(model, model)
     for shapes in ({"T": 37}, {"x": (4, 37)}):

@@ -57,13 +57,13 @@ def test_a_mismatch_has_status_1_and_writes_nothing(source, tmp_path):
     assert not (tmp_path / "out.onnx").exists()
 
 
-def test_a_model_that_cannot_run_is_written_and_called_unverified(tmp_path):
+def test_a_model_that_cannot_run_is_checked_by_its_regions(tmp_path):
     model, _ = sketch("u = local.Mystery(x) a = Gemm(u, w) y = Norm4(a)", x=(2, 3), w=(3, 4))
     onnx.save(model, tmp_path / "in.onnx")
     result = invoke("fold", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx")
     assert result.exit_code == 0
-    assert "unverified" in result.stdout
-    assert "--inputs" in result.stdout
+    assert "1 rewritten region" in result.stdout
+    assert "not the whole" in result.stdout
     assert (tmp_path / "out.onnx").exists()
 
 

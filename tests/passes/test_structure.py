@@ -40,8 +40,7 @@ def test_a_norm_behind_an_unknown_operator_folds_downstream():
     model, _ = sketch("u = local.Mystery(x) a = Norm3(u) y = Conv(a, w)", x=(2, 3, 5), w=(4, 3, 2))
     result = renorm_onnx.fold(model)
     assert op_types(result.model) == ["Mystery", "Conv"]
-    assert result.verification is None
-    assert result.unverified
+    assert result.verification.regions == 1
 
 
 def test_a_tensor_that_keeps_its_name_keeps_its_values():

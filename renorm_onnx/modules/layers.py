@@ -15,13 +15,13 @@ from renorm_onnx.nn.layers import BatchRenorm
 from renorm_onnx.nn.sigma import sigma_of
 from renorm_onnx.runtime.inputs import as_array
 
-__all__ = ["STATISTICS", "Layer", "find_layers", "replacing_normalize"]
+__all__ = ["STATISTICS", "ExportedLayer", "find_layers", "replacing_normalize"]
 
 STATISTICS = ("running_mean", "running_std")
 
 
 @dataclass(frozen=True)
-class Layer:
+class ExportedLayer:
     """`values` holds the operator's four parameters, in its order, under their PyTorch names."""
 
     name: str
@@ -63,7 +63,7 @@ class Layer:
         return arrays
 
 
-def find_layers(model: torch.nn.Module, training: bool) -> dict[str, Layer]:
+def find_layers(model: torch.nn.Module, training: bool) -> dict[str, ExportedLayer]:
     layers = {}
     for name, module in model.named_modules():
         if not isinstance(module, BatchRenorm) or module.running_var is None:
@@ -77,7 +77,7 @@ def find_layers(model: torch.nn.Module, training: bool) -> dict[str, Layer]:
         }
         values = {key: value.detach() for key, value in values.items()}
         adapts = training and module.track_running_stats and not module.frozen
-        layer = layers[name] = Layer(name, module, values, adapts)
+        layer = layers[name] = ExportedLayer(name, module, values, adapts)
         if layer.adapts and module.microbatch_size is not None:
             raise InputError(f"{layer}: the training form has no microbatch_size; set it to None")
     if training and not any(layer.adapts for layer in layers.values()):
@@ -87,7 +87,7 @@ def find_layers(model: torch.nn.Module, training: bool) -> dict[str, Layer]:
 
 @contextmanager
 def replacing_normalize(
-    layers: Collection[Layer], normalize: Callable[..., torch.Tensor]
+    layers: Collection[ExportedLayer], normalize: Callable[..., torch.Tensor]
 ) -> Iterator[None]:
     """For the length of a block, each layer calls `normalize(layer, x, mask=None)` instead."""
     try:

@@ -1,0 +1,1 @@
+"""PyTorch modules as export and verification both see them. These files import torch."""

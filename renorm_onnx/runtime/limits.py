@@ -1,0 +1,56 @@
+"""Runs that end: at a time limit, on Ctrl-C, or when memory runs out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from renorm_onnx.errors import RenormError, RunError, one_line
+
+__all__ = ["LimitError", "as_run_error", "out_of_time", "stoppably"]
+
+_T = TypeVar("_T")
+# How onnxruntime, PyTorch and the C++ library say it. None has a class for it on the CPU.
+_NO_MEMORY = re.compile(
+    r"bad.alloc|(failed to|can't|cannot) allocate|out of memory|can't start new thread"
+    r"|pthread_create failed",
+    re.IGNORECASE,
+)
+_PREAMBLE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Non-zero status code returned |Status Message: "
+)
+
+
+class LimitError(RunError):
+    """A run used up its time or the machine's memory, which says nothing about its result."""
+
+
+def out_of_time(seconds: float) -> LimitError:
+    return LimitError(f"a run did not end within the limit of {seconds:.0f} s")
+
+
+@contextmanager
+def as_run_error(what_failed: str) -> Iterator[None]:
+    """Runtimes raise many unrelated types; turn each into a RunError that quotes it."""
+    try:
+        yield
+    except RenormError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise LimitError(f"{what_failed}: there is not enough memory") from error
+        raise RunError(f"{what_failed}: {_PREAMBLE.sub('', one_line(error, 600))}") from error
+
+
+def stoppably(job: Callable[[], _T], stop: Callable[[], None], seconds: float | None) -> _T:
+    """Do `job` in a thread, because Python hears Ctrl-C only while the main thread is free."""
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(job).result(seconds)
+        except TimeoutError:
+            raise out_of_time(seconds or 0) from None
+        finally:
+            stop()
