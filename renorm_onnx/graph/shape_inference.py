@@ -39,10 +39,17 @@ def product(sizes: Sequence[Dim]) -> tuple[int, Counter[Dim]]:
     return math.prod(numbers), Counter(size for size in sizes if not isinstance(size, int))
 
 
+def _fits(size: Dim, into: Dim) -> bool:
+    return size == 1 or size == into
+
+
 def _broadcast(shapes: Shapes, operands: Sequence[Shape | None]) -> Shape | None:
-    known = [shape for shape in dict.fromkeys(operands) if shape is not None]
-    if len(known) == 1 or None in operands:
-        return None if None in operands else known[0]
+    known = [shape for shape in operands if shape is not None]
+    if len(known) < len(operands):
+        return None
+    first = known[0]
+    if all(len(s) <= len(first) and all(map(_fits, s[::-1], first[::-1])) for s in known[1:]):
+        return first  # Far the commonest case.
     rank, result = max(map(len, known)), []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in known), strict=True):
         sizes = set(column) - {1} or {1}

@@ -41,7 +41,9 @@ class Shapes:
 
     def of(self, value: Value) -> Shape | None:
         """None if even the rank is unknown."""
-        pending = [] if value.is_inferred else [value]
+        if value.is_inferred:
+            return value.shape
+        pending = [value]
         while pending:  # Not recursive: graphs can be deep.
             top, missing = pending[-1], []
             if (node := top.producer) and top.stored is None:

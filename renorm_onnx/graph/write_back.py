@@ -41,7 +41,7 @@ def _has_stale_annotations(view: View) -> bool:
     for scope in view.scopes:
         for info in scope.proto.value_info[:]:
             value = scope.values.get(info.name)
-            if value is not None and value.producer is not None:
+            if value is not None and value.producer is not None and not value.is_static:
                 if (key := info.type.SerializeToString()) not in parsed:
                     parsed[key] = shape_of(info.type.tensor_type)
                 if (shape := parsed[key]) is not None and view.shapes.is_stale(value, shape):

@@ -34,20 +34,20 @@ class Affine:
     __slots__ = ("axes", "scale", "shift")
 
     def __init__(self, scale: Array, shift: Array) -> None:
-        if scale.shape != shift.shape:
-            zeros = np.zeros(np.broadcast(scale, shift).shape)
+        if (shape := scale.shape) != shift.shape:
+            zeros = np.zeros(shape := np.broadcast(scale, shift).shape)
             scale, shift = scale + zeros, shift + zeros
         self.scale = scale
         self.shift = shift
-        self.axes = _varying_axes(scale.shape)  # Negative, in order.
+        self.axes = _varying_axes(shape)  # Negative, in order.
 
     @property
     def has_scale(self) -> bool:
-        return bool(np.count_nonzero(self.scale - 1))
+        return self.scale.item(0) != 1 or bool(np.count_nonzero(self.scale - 1))
 
     @property
     def has_shift(self) -> bool:
-        return bool(np.count_nonzero(self.shift))
+        return self.shift.item(0) != 0 or bool(np.count_nonzero(self.shift))
 
     @property
     def is_identity(self) -> bool:
@@ -82,6 +82,8 @@ class Affine:
 
     def along(self, axis: int, size: int) -> Affine | None:
         """The map as vectors of `size`, if it varies along no other axis."""
+        if self.axes == (axis,) and self.scale.size == size:  # Far the commonest case.
+            return Affine(self.scale.ravel(), self.shift.ravel())
         source = self.compacted() if any(varying != axis for varying in self.axes) else self
         if any(varying != axis for varying in source.axes) or source.scale.size not in (1, size):
             return None

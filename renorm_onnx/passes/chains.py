@@ -56,8 +56,8 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
         shape = context.shapes.of(x)
         if shape is not None and shape == context.shapes.of(value):
             value = node.inputs[0]
-    if value.initializer is not None:
-        dims = value.initializer.dims[:]
+    if value.stored is not None and value.stored.data_location:
+        dims = value.stored.dims[:]
         if math.prod(dims) > max([_LARGEST_SPELLED_CONSTANT, *dims]):
             return None
     array = context.constants.array(value)

@@ -25,7 +25,7 @@ class Context:
         return shape
 
     def size(self, value: Value, axis: int) -> int:
-        shape = self.shape(value)
+        shape = value.shape or self.shape(value)
         size = shape[axis] if -len(shape) <= axis < len(shape) else 1
         if not isinstance(size, int):
             raise Blocked("the size of {} along an axis that matters is not fixed", value)

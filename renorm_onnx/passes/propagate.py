@@ -92,6 +92,7 @@ class _Propagation:
             raise Blocked("it has no scale to part from its shift")
         shift, scale = norm.signal.in_parts()
         guards.check_cancellation(norm.signal, norm.dtype)
+        guards.check_inverse(shift, norm.dtype)  # The stream's next step will have to undo it.
         shifted = self.planner.plan(norm, shift, upstream=True)
         plan = self.planner.plan(norm, scale, upstream=False, earlier=shifted)
         check_gain(self.state, plan)

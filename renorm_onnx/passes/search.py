@@ -25,7 +25,7 @@ from renorm_onnx.passes.state import State
 
 __all__ = ["Planner", "TooFar"]
 
-NEARBY = 128  # Edges. A search that follows more is put off until the nearby folds are done.
+NEARBY = 40  # Edges. A search that follows more is put off until the nearby folds are done.
 _SHARINGS = 3
 
 
@@ -161,6 +161,13 @@ class _Search:
         elif node.kind in cross.RULES or node.kind in join.RULES:
             # Producers first, latest first; then readers in order, so their operands are known.
             self.queued.add(node)
+            if (
+                reads
+                and self.move.upstream
+                and node.order > self.norm.nodes[0].order
+                and node.scope is self.norm.y.scope
+            ):
+                self._need_inverse()  # This path cannot lead back to the norm.
             order = node.order if reads else -node.order
             heapq.heappush(self.queue, (reads, order, next(self.ticks), node))
         else:
@@ -169,8 +176,13 @@ class _Search:
 
     def _end(self, end: End) -> None:
         self.move.ends.append(end)
-        if end.reads == self.move.upstream and not self.inverts:
-            self.inverts = True  # `vet` checks this too, but only after the whole search.
+        if end.reads == self.move.upstream:
+            self._need_inverse()
+
+    def _need_inverse(self) -> None:
+        """`vet` checks this too, but only after the whole search."""
+        if not self.inverts:
+            self.inverts = True
             guards.check_inverse(self.signal, self.norm.dtype)
 
     def _settle(self, node: Node) -> None:

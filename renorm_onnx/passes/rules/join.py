@@ -64,14 +64,14 @@ def concatenate(j: Junction) -> Assignments:
 
 def _places(j: Junction, parts: Sequence[Value], axis: int) -> list[tuple[Any, ...]]:
     """The index of each part in the whole."""
-    ends = itertools.accumulate((j.context.size(part, axis) for part in parts), initial=0)
+    ends = itertools.accumulate([j.context.size(part, axis) for part in parts], initial=0)
     rest = (slice(None),) * (-axis - 1)
     return [(..., slice(start, end), *rest) for start, end in itertools.pairwise(ends)]
 
 
 def _joined(j: Junction, parts: Sequence[Value], axis: int) -> Affine:
     maps, places = [j.maps.get(part, IDENTITY) for part in parts], _places(j, parts, axis)
-    shapes = {affine.scale.shape for affine in maps}
+    shapes = {j.maps[part].scale.shape for part in parts if part in j.maps}
     rank = max(-axis, *map(len, shapes))
     shape = [max(sizes) for sizes in zip(*(((1,) * rank + s)[-rank:] for s in shapes), strict=True)]
     shape[axis] = places[-1][1].stop
