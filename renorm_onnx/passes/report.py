@@ -63,7 +63,7 @@ class Report:
     entries: list[Entry] = field(default_factory=list)
     arithmetic: list[Entry] = field(default_factory=list)  # Other constant steps that changed.
     merges: list[Merge] = field(default_factory=list)
-    activations: list[str] = field(default_factory=list)  # The Clips that became HardSigmoid.
+    activations: list[str] = field(default_factory=list)  # The nodes that became HardSigmoid.
     nodes: tuple[int, int] = (0, 0)
     size: tuple[int, int] = (0, 0)
     notes: list[str] = field(default_factory=list)
@@ -107,7 +107,7 @@ class Report:
         if verbose:
             lines += (f"  arithmetic {entry}" for entry in self.arithmetic)
             lines += (f"  merged {', '.join(each.layers)} into {each.into}" for each in self.merges)
-            lines += (f"  rewrote Clip {name!r} as HardSigmoid" for name in self.activations)
+            lines += (f"  rewrote {name!r} as HardSigmoid" for name in self.activations)
         remedies = dict.fromkeys(entry.remedy for entry in self.entries if entry.remedy)
         lines += self.notes
         lines += [f"To fold more: {r}" for r in remedies if not any(r in line for line in lines)]

@@ -10,29 +10,33 @@ import numpy as np
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes.blocked import Blocked
-from renorm_onnx.passes.chains import ARITHMETIC, scalar_step
+from renorm_onnx.passes.chains import ARITHMETIC, channel_constant, scalar_step
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.exactness import Exactness
 from renorm_onnx.passes.guards import LIMITS
-from renorm_onnx.passes.recognize import find_norms
+from renorm_onnx.passes.recognize import FIRST_OPSET, find_norms
 from renorm_onnx.passes.state import State
 
 __all__ = ["respell"]
 
+_CLIPPING = ("Clip", "Max", "Min", "Relu")
+_STARTS = {"BatchNormalization", "Clip", "Max", "Min"}
 _LONGEST = 3  # Steps of arithmetic on either side of a Clip.
 _STEEPEST = 64  # A gate with a larger offset or gain is doing some other job.
 
 
 def respell(state: State) -> None:
     """Write a gate made of Clip as HardSigmoid, and a frozen InstanceNorm as a plain norm."""
-    if not state.context.kinds & {"Clip", "Reshape"} or state.view.opset < 7:
+    if state.view.opset < FIRST_OPSET:
         return
     exactness = None
     for node in state.view.nodes:
-        with suppress(Blocked, IndexError):
+        if node.kind not in _STARTS or node.removed:
+            continue
+        with suppress(Blocked, IndexError, ValueError):
             if node.kind == "BatchNormalization":
                 _untile_norm(state.context, node)
-            elif node.kind == "Clip" and (gate := _read_gate(state, node)):
+            elif gate := _read_gate(state, node):
                 exactness = exactness or Exactness(state.layers, find_norms(state))
                 _write_gate(state, gate, exactness)
 
@@ -84,18 +88,38 @@ def _runs(state: State, value: Value, *, forward: bool) -> list[_Run]:
     return runs
 
 
-def _read_gate(state: State, clip: Node) -> _Gate | None:
+def _bounds(context: Context, node: Node) -> tuple[Value, float | None, float | None]:
+    """What `node` clips, and to which range."""
+    if node.op == "Relu":
+        return node.inputs[0], 0.0, None
+    x, *others = node.inputs[:: -1 if node.inputs[0].is_static else 1]
+    numbers: list[float | None] = []
+    for value in others:
+        array = channel_constant(context, value, x) if value.is_static else None
+        if value.name and (array is None or array.size > 1):
+            raise Blocked("its bounds are not numbers")
+        numbers.append(None if array is None else float(array.item()))
+    if node.op == "Clip":
+        low, high = [*numbers, None, None][:2]
+        return x, node.attribute("min", low), node.attribute("max", high)
+    (bound,) = numbers
+    return (x, bound, None) if node.op == "Max" else (x, None, bound)
+
+
+def _read_gate(state: State, last: Node) -> _Gate | None:
     """Clip(u, low, high) = low + (high - low) * HardSigmoid((u - low) / (high - low))."""
-    given = [state.context.argument(clip, index) for index in (1, 2)]
-    bounds = [
-        clip.attribute(name, array) for name, array in zip(("min", "max"), given, strict=True)
-    ]
-    if any(bound is None or np.size(bound) != 1 for bound in bounds):
+    clips, (u, low, high) = [last], _bounds(state.context, last)
+    if (low, high).count(None) == 1 and u.is_inner and u.producer and u.producer.kind in _CLIPPING:
+        clips.insert(0, u.producer)  # One node for each bound.
+        u, first_low, first_high = _bounds(state.context, u.producer)
+        if (first_low is None, first_high is None) != (high is None, low is None):
+            return None
+        low, high = (first_low, high) if low is None else (low, first_high)
+    if low is None or high is None:
         return None
-    low, high = (np.asarray(bound, np.float64).item() for bound in bounds)
     # The shortest spelling: further arithmetic is a norm's, and folds by itself.
-    for before in _runs(state, clip.inputs[0], forward=False):
-        for after in _runs(state, clip.outputs[0], forward=True):
+    for before in _runs(state, u, forward=False):
+        for after in _runs(state, last.outputs[0], forward=True):
             if not (before.shift or after.shift) or not 0 < high - low < _STEEPEST:
                 continue
             alpha, beta = before.scale / (high - low), (before.shift - low) / (high - low)
@@ -107,7 +131,7 @@ def _read_gate(state: State, clip: Node) -> _Gate | None:
                 and 1 / _STEEPEST < abs(gain) < _STEEPEST
             ):
                 return _Gate(
-                    [*before.nodes, clip, *after.nodes], before.x, after.y, alpha, beta, gain
+                    [*before.nodes, *clips, *after.nodes], before.x, after.y, alpha, beta, gain
                 )
     return None
 
@@ -146,7 +170,7 @@ def _write_gate(state: State, gate: _Gate, exactness: Exactness) -> None:
     else:
         return
     exactness.check(y)
-    anchor, clip = nodes[-1], next(node for node in nodes if node.kind == "Clip")
+    anchor, clip = nodes[-1], next(node for node in nodes if node.kind in _CLIPPING)
     for node in nodes:
         view.remove(node)
     result = view.new_value(y, "gate") if factor else y
