@@ -54,7 +54,10 @@ def _broadcast(shapes: Shapes, operands: Sequence[Shape | None]) -> Shape | None
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in known), strict=True):
         sizes = set(column) - {1} or {1}
         fixed = [size for size in sizes if isinstance(size, int)]
-        result.append(fixed[0] if fixed else sizes.pop() if len(sizes) == 1 else shapes.symbol())
+        first_symbol, *others = sorted(sizes, key=str)  # A free size, if there is one.
+        result.append(
+            fixed[0] if fixed else shapes.derived(first_symbol, *others) if others else first_symbol
+        )
     return tuple(result)
 
 

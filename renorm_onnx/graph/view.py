@@ -39,7 +39,8 @@ class View:
         self.constants = Constants(self)
         self.shapes = Shapes(self)
         self.edited: dict[Node, None] = {}  # Ordered, so that the output is deterministic.
-        self.released: list[Value] = []  # Each lost a reader, and may now be unused.
+        self.unused: set[Value] = set()  # The constants that `sweep` has removed.
+        self._released: list[Value] = []  # Each lost a reader, and may now be unused.
         self.new_constants: list[tuple[Value, Value | None]] = []
         domains = (entry.domain for entry in source.proto.opset_import)
         self._domain = next((domain for domain in domains if domain in STANDARD_DOMAINS), "")
@@ -104,7 +105,7 @@ class View:
             value.outputs.pop(node, None)
         for value in node.outputs:
             value.producer = None
-        self.released += node.inputs
+        self._released += node.inputs
         self.touch(node)
 
     def set_input(self, node: Node, index: int, value: Value) -> None:
@@ -116,7 +117,7 @@ class View:
         if not old.outputs[node]:
             del old.outputs[node]
         value.outputs[node] = value.outputs.get(node, 0) + 1
-        self.released.append(old)
+        self._released.append(old)
         self.touch(node)
 
     def set_output(self, node: Node, old: Value, new: Value) -> None:
@@ -135,6 +136,16 @@ class View:
             value.name = self.names.fresh(f"{value.name}_rescaled")
             for node in (*value.inputs, *value.outputs):
                 self.touch(node)
+
+    def sweep(self) -> None:
+        """Remove the constants that edits have left with no reader, and what computed them."""
+        while self._released:
+            value = self._released.pop()
+            if value.is_static and not (value.outputs or value.is_output):
+                self.unused.add(value)
+                value.scope.is_edited = True
+                if value.producer:
+                    self.remove(value.producer)
 
     def touch(self, node: Node) -> None:
         """Note that `node` has to be written anew."""

@@ -21,7 +21,8 @@ __all__ = ["write_back"]
 def write_back(view: View) -> Model:
     """The edited model, without the constants that the edits left with no reader."""
     is_stale = _has_stale_annotations(view)
-    unused = _sweep(view)
+    view.sweep()
+    unused = view.unused
     added = _name_constants(view, unused)
     for node in view.edited:
         if not node.removed:
@@ -47,18 +48,6 @@ def _has_stale_annotations(view: View) -> bool:
                 if (shape := parsed[key]) is not None and view.shapes.is_stale(value, shape):
                     return True
     return False
-
-
-def _sweep(view: View) -> set[Value]:
-    unused: set[Value] = set()
-    while view.released:
-        value = view.released.pop()
-        if value.is_static and not (value.outputs or value.is_output):
-            unused.add(value)
-            value.scope.is_edited = True
-            if value.producer:
-                view.remove(value.producer)
-    return unused
 
 
 def _name_constants(view: View, unused: set[Value]) -> dict[Scope, dict[str, Value]]:

@@ -60,7 +60,7 @@ class Branch:
 def steps_before(state: State, value: Value) -> tuple[Value, list[Step]]:
     """Where the linear steps that end in `value` start, and those steps in order."""
     steps: list[Step] = []
-    while len(steps) < _LONGEST and (not steps or value.is_inner):
+    while len(steps) < _LONGEST and (not steps or _is_inner(state, value)):
         if (node := value.producer) is None or (step := _step(state, node)) is None:
             break
         steps.append(step)
@@ -68,12 +68,23 @@ def steps_before(state: State, value: Value) -> tuple[Value, list[Step]]:
     return value, steps[::-1]
 
 
+def _is_inner(state: State, value: Value) -> bool:
+    """As `Value.is_inner`, but the norm that reads it may also expand a constant to its shape."""
+    reader = value.sole_reader
+    if value.is_inner or not reader or not (norm := state.norm_at.get(reader)):
+        return value.is_inner
+    shapes = [node.outputs[0] for node in value.outputs if node is not reader]
+    expanded = [node.outputs[0] for shape in shapes for node in shape.outputs]
+    is_seen = any(each.is_output for each in shapes + expanded)
+    return not is_seen and all(node in norm.nodes for each in expanded for node in each.outputs)
+
+
 def _step(state: State, node: Node) -> Step | None:
     with suppress(Blocked):
         if (norm := state.norm_at.get(node)) is not None:
             guards.check_cancellation(norm.signal, norm.dtype)
             is_whole = node is norm.nodes[-1] and all(
-                n.outputs[0].is_inner for n in norm.nodes[:-1]
+                _is_inner(state, n.outputs[0]) for n in norm.nodes[:-1]
             )
             return norm if is_whole and not (norm.obstacle or norm.subtraction) else None
         if node.kind in ("AveragePool", "Identity", "Pad") and not node.outputs[0].is_static:

@@ -98,9 +98,9 @@ def _step(context: Context, node: Node) -> _Step | None:
 def scalar_step(context: Context, node: Node) -> tuple[Value, float, float] | None:
     """The input, the scale and the shift of arithmetic with one number."""
     step = _step(context, node)
-    if step is None or step.affine.axes:
+    if step is None or (affine := step.affine.compacted()).axes:
         return None
-    return node.inputs[step.data_index], step.affine.scale.item(), step.affine.shift.item()
+    return node.inputs[step.data_index], affine.scale.item(), affine.shift.item()
 
 
 def _is_kept_apart(node: Node) -> bool:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from renorm_onnx.passes.guards import LIMITS
 from renorm_onnx.passes.state import State
 
-__all__ = ["drop_round_trips"]
+__all__ = ["clean_up"]
 
 
-def drop_round_trips(state: State) -> None:
-    """Remove a lossless pair of casts that had a norm between them.
+def clean_up(state: State) -> None:
+    """Remove unused constants, and each lossless pair of casts that had a norm between them.
 
     onnxruntime removes such a pair too, and forgets the subgraphs that read its result.
     """
     view = state.view
+    view.sweep()
     casts = [node for node in view.edited if node.kind == "Cast" and not node.removed]
     for second in dict.fromkeys(r for node in casts for r in (node, *node.outputs[0].outputs)):
         first = second.inputs[0].producer if second.kind == "Cast" and not second.removed else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.view import View
@@ -19,10 +20,14 @@ from renorm_onnx.passes.quantized import QuantizedWeights
 
 __all__ = ["Growth", "users_of", "version_of"]
 
-SHARE = 0.01  # Of the model's size.
-SPARE_BYTES = 4096  # For a model so small that its share is less.
+SHARE = 0.01  # Of the model's size, for all folds together.
+# For the copies that one weight could come to have. Unlike what is left of `SHARE`, this does not
+# depend on which folds came first, so a second fold decides the same.
+SHARE_OF_ONE = 0.002
+SPARE_BYTES = 4096  # For a model so small that a share is less.
 
 Version = tuple[tuple[tuple[int, ...], bytes], ...]
+Changes = Mapping[Layer, Parameters | None]  # None for a layer that goes.
 _STORED: Version = ()
 
 
@@ -49,38 +54,48 @@ class Growth:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._spent = 0
-        self._room: float | None = None
+        self._spent = 0.0
         self._users: dict[Value, Counter[Version]] = {}
+        self._counts: dict[Value, int] = {}
         self._own_bytes: dict[Value, int] = {}
 
-    def price(self, layers: Mapping[Layer, Parameters], removed: Iterable[Norm]) -> int:
+    def price(self, layers: Changes, removed: Iterable[Norm] = ()) -> float:
         """The bytes that the file gains if `layers` get these parameters and `removed` go."""
         price = -sum(norm.signal.affine.scale.size * norm.dtype.itemsize for norm in removed)
         for layer, new in layers.items():
-            price += (new.bias.size - layer.parameters.bias.size) * layer.dtype.itemsize
-        for (source, version), (change, size) in self._changes(layers).items():
-            before = self._users[source][version]
-            size = self.own_bytes(source) if version == _STORED else size
-            price += size * (bool(before + change) - bool(before))
+            if new is not None:
+                price += (new.bias.size - layer.parameters.bias.size) * layer.dtype.itemsize
+            elif layer.source not in self._users and _is_replaced(layer):
+                price -= layer.weights.storage.nbytes
+        for source, (size, changes) in self._copies(layers).items():
+            users, stored = self._users[source], self._stored_bytes(source)
+            added = sum(
+                (stored if version == _STORED else size)
+                * (bool(users[version] + change) - bool(users[version]))
+                for version, change in changes.items()
+            )
+            if added > 0 and self._exceeds(size * self._counts[source] - stored, SHARE_OF_ONE):
+                return math.inf
+            price += added
         return price
 
-    def check(self, price: int) -> None:
-        if self._spent + price <= SPARE_BYTES:
-            return
-        self._room = self._room or max(SPARE_BYTES, SHARE * self._view.source.nbytes)
-        if price > 0 and self._spent + price > self._room:
+    def check(self, price: float) -> None:
+        if price > 0 and self._exceeds(self._spent + price, SHARE):
             raise Blocked("the file would grow, as when weights are shared or stored compactly")
 
-    def spend(self, price: int, layers: Mapping[Layer, Parameters] | None = None) -> None:
+    def spend(self, price: float, layers: Changes | None = None) -> None:
         self._spent += price
-        for (source, version), (change, _) in self._changes(layers or {}).items():
-            self._users[source][version] += change
+        for source, (_, changes) in self._copies(layers or {}).items():
+            self._users[source].update(changes)
 
-    def is_sole_user(self, layer: Layer) -> bool:
-        return len(layer.source.outputs) == 1 and users_of(layer.source) == [layer.node]
+    def _exceeds(self, size: float, share: float) -> bool:
+        return size > SPARE_BYTES and size > share * self._size
 
-    def own_bytes(self, source: Value) -> int:
+    @cached_property
+    def _size(self) -> int:
+        return self._view.source.nbytes
+
+    def _stored_bytes(self, source: Value) -> int:
         """The stored bytes that fall out of use together with `source`."""
         if source not in self._own_bytes:
             total, pending = 0, [source]
@@ -93,19 +108,28 @@ class Growth:
             self._own_bytes[source] = total
         return self._own_bytes[source]
 
-    def _changes(
-        self, layers: Mapping[Layer, Parameters]
-    ) -> dict[tuple[Value, Version], list[int]]:
-        """For each copy of a weight: by how many its users change, and its size."""
-        changes: dict[tuple[Value, Version], list[int]] = {}
+    def _copies(self, layers: Changes) -> dict[Value, tuple[int, Counter[Version]]]:
+        """For each weight that needs copies: their size, and how their counts of users change."""
+        copies: dict[Value, tuple[int, Counter[Version]]] = {}
         for layer, new in layers.items():
             source = layer.source
-            is_replaced = source.stored is not None and source.sole_reader is layer.node
-            if is_replaced or isinstance(layer.weights, QuantizedWeights):
+            if isinstance(layer.weights, QuantizedWeights) or (
+                source not in self._users and _is_replaced(layer)
+            ):
                 continue
             if source not in self._users:
-                self._users[source] = Counter({_STORED: len(users_of(source)) + source.is_output})
-            size = math.prod(layer.weights.layout) * layer.dtype.itemsize
-            for parameters, change in ((layer.parameters, -1), (new, 1)):
-                changes.setdefault((source, version_of(layer, parameters)), [0, size])[0] += change
-        return changes
+                self._counts[source] = len(users_of(source)) + source.is_output
+                self._users[source] = Counter({_STORED: self._counts[source]})
+            _, changes = copies.setdefault(source, (layer.weights.storage.nbytes, Counter()))
+            changes[version_of(layer, layer.parameters)] -= 1
+            if new is not None:
+                changes[version_of(layer, new)] += 1
+        return copies
+
+
+def _is_replaced(layer: Layer) -> bool:
+    """Whether the layer's weights are stored as they are, and for it alone."""
+    source = layer.source
+    return (
+        source.producer is None or source.stored is not None
+    ) and source.sole_reader is layer.node

@@ -22,6 +22,7 @@ from renorm_onnx.passes.state import State
 __all__ = ["lower_leftovers", "set_mean_apart"]
 
 _MOST_CHANNELS_FOR_SCALARS = 4096  # A BatchNormalization repeats them for every channel.
+_NODE_BYTES = 256  # About what the nodes that go take up, with their names.
 _ACTIVATIONS = {"Clip", "HardSwish", "LeakyRelu", "Mul", "Relu"}
 
 
@@ -134,11 +135,10 @@ def _batch_norm_parameters(state: State, norm: Norm) -> dict[str, Array] | None:
         with suppress(Blocked):
             guards.check_range("parameters", np.abs((gamma, beta, mean)), norm.dtype)
             if norm.form == CHAIN:
-                stored = sum(
-                    1 if v.size == 1 else channels for step in norm.steps for v in [step.scale]
-                )
-                state.growth.check(price := (4 * channels - stored) * norm.dtype.itemsize)
-                state.growth.spend(price)
+                stored = sum(step.scale.size for step in norm.steps)
+                price = (4 * channels - stored) * norm.dtype.itemsize - _NODE_BYTES
+                state.growth.check(price)
+                state.growth.spend(max(price, 0))
             return {"gamma": gamma, "beta": beta, "mean": mean, "variance": variance}
     return None
 

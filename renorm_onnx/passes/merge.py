@@ -15,6 +15,7 @@ from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes import guards
 from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.branches import LAYERS, Branch, Step, read_branch, steps_before
+from renorm_onnx.passes.cleanup import clean_up
 from renorm_onnx.passes.layer import Layer
 from renorm_onnx.passes.linear import Footprint, Linear, add_footprints
 from renorm_onnx.passes.norm import Norm, Outcome
@@ -40,8 +41,19 @@ class _Term(NamedTuple):
 def merge_layers(state: State) -> None:
     """Replace several linear steps by one layer, if that has no more weights and does no more work.
 
-    Afterwards a norm may have one reader where it had several, so norms are tried again.
+    A merge can leave a norm with one reader where it had several, and a fold can join two sums.
+    So the two take turns until one of them finds nothing.
     """
+    while _merge_all(state):
+        count = len(state.gone)
+        propagate(state)
+        if len(state.gone) == count:
+            return
+        clean_up(state)
+
+
+def _merge_all(state: State) -> bool:
+    count = len(state.report.merges)
     for node in state.view.nodes:
         if node.removed or len(node.outputs) != 1 or node.outputs[0].is_static:
             continue
@@ -51,14 +63,13 @@ def merge_layers(state: State) -> None:
                 pass
         elif state.layers.biases.get(node, node).kind in LAYERS:
             _merge_row(state, y)
-    if state.report.merges:
-        propagate(state)
+    return len(state.report.merges) > count
 
 
 def _is_sum(state: State, node: Node | None) -> bool:
     if node is None or node.kind not in SUMS or len(node.outputs) != 1:
         return False
-    return node not in state.norm_at and node not in state.layers.biases
+    return not (node.outputs[0].is_static or node in state.norm_at or node in state.layers.biases)
 
 
 def _merge_row(state: State, y: Value) -> None:
@@ -171,15 +182,16 @@ def _replace(
         return False
     dtype = layers[0].dtype
     result = Linear.zero(add_footprints([term.branch.footprint for term in terms]))
-    private = (layer.source for layer in layers if state.growth.is_sole_user(layer))
-    price = result.weights.size * dtype.itemsize - sum(map(state.growth.own_bytes, private))
+    gone = dict.fromkeys(layers)
+    price = result.weights.size * dtype.itemsize + state.growth.price(gone)
+    if price > 0:
+        return False  # Other layers share the weights, which would stay.
     with suppress(Blocked):
         state.exactness.check(anchor.outputs[0], result.footprint.has_bias)
-        state.growth.check(price)
         for term in terms:
             result.add(term.branch.compute(), term.sign)
         _check_numbers(result, terms, dtype)
-        state.growth.spend(price)
+        state.growth.spend(price, gone)
         _write(state, x, y, result, terms, anchor, sums)
         return True
     return False

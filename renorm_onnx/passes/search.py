@@ -63,7 +63,9 @@ class Planner:
                 obstacle = obstacle or blocked
                 if len(move.carried) > 1:
                     recruits = False
-                elif blocked.by_shift and search.had_choice and sharing + 1 < _SHARINGS:
+                elif search.stopped_shift or (
+                    blocked.by_shift and search.had_choice and sharing + 1 < _SHARINGS
+                ):
                     sharing += 1
                 else:
                     changed = (v for v, affine in move.maps.items() if affine is not IDENTITY)
@@ -95,7 +97,7 @@ class _Search:
         self.sharing, self.recruits, self.dead_ends = sharing, recruits, dead_ends
         self.norm, self.signal = next(iter(move.carried.items()))
         self.edges = 0
-        self.had_choice = self.inverts = False
+        self.had_choice = self.stopped_shift = self.inverts = False
         self.queued: set[Node] = set()
         self.ticks = itertools.count()  # Breaks ties in the queue.
         self.queue: list[tuple[bool, int, int, Node]] = []
@@ -263,12 +265,16 @@ class _Search:
         return node is not None and (node.kind in absorb.RULES or node in self.state.layers.biases)
 
     def _has_own_bias(self, value: Value) -> bool:
-        """Whether a layer can shift `value` for its one reader, with no new node."""
-        node = value.producer
-        has_bias = node and (
-            node.kind in ("Conv", "ConvTranspose", "Gemm") or node in self.state.layers.biases
-        )
-        return bool(has_bias and value.sole_reader and self.sharing == 0)
+        """Whether a layer can undo the shift in `value` for its one reader, with no new node."""
+        with suppress(Blocked):
+            layer = self.state.layers.at(value.producer) if value.producer else None
+            if layer and value is layer.y and value.sole_reader and self.sharing == 0:
+                guards.check_inverse(self.signal, self.norm.dtype)
+                has_bias = layer.bias_node is not None or layer.parameters.bias.any()
+                if has_bias and layer.has_linear_output and not layer.outputs.misses_shift:
+                    self.stopped_shift = True
+                    return True
+        return False
 
     def _shares(self, operands: Sequence[Value]) -> list[float]:
         self.had_choice |= len(operands) > 1

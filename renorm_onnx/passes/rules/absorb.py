@@ -82,7 +82,7 @@ class Layers:
         if add is None or add.kind != "Add" or len(add.inputs) != 2:
             return
         index = 1 - add.inputs.index(y)
-        if product.inputs[0].is_static == product.inputs[1].is_static:
+        if not any(value.is_static for value in product.inputs):
             return
         if (bias := channel_constant(self.context, add.inputs[index], y)) is not None:
             self.biases[add] = product
@@ -293,7 +293,9 @@ def embedding(layers: Layers, node: Node) -> Layer | None:
     if not node.inputs[0].is_static or node.attribute("axis", 0) != 0:
         return None
     rows, *entry = layers.sizes(node.inputs[0])
-    shape = () if len(entry) == 1 else (rows, math.prod(entry))
+    table = node.inputs[0].producer
+    is_matrix = len(entry) == 1 and not (table and table.kind == "Transpose")
+    shape = () if is_matrix else (rows, math.prod(entry))
     found = layers.weights(node, 0, outputs_first=False, shape=shape)
     is_quantized = isinstance(found["weights"], QuantizedWeights)
     misses_shift = "has a quantized table, which takes no shift" if is_quantized else None
