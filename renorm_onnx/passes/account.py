@@ -5,7 +5,7 @@ from __future__ import annotations
 from renorm_onnx.passes.context import CONSTANT_WEIGHTS
 from renorm_onnx.passes.norm import Norm
 from renorm_onnx.passes.report import Entry
-from renorm_onnx.passes.rules.absorb import RULES
+from renorm_onnx.passes.rules import absorb, cross
 from renorm_onnx.passes.state import State
 
 __all__ = ["account"]
@@ -37,10 +37,11 @@ def account(state: State) -> None:
 
 
 def _is_stray_scale(norm: Norm) -> bool:
-    """A lone Mul that is far from any layer is hardly a norm that stayed. It may be a slope."""
+    """A lone Mul with no way towards a layer is hardly a norm that stayed. It may be a slope."""
     if norm.spelling != ["Mul"] or norm.is_gone or norm.changed or norm.obstacle:
         return False
-    return not any(node and node.kind in RULES for node in (norm.x.producer, *norm.y.outputs))
+    kinds = {node.kind for node in (*norm.x.inputs, *norm.y.outputs)}
+    return kinds.isdisjoint(absorb.RULES) and kinds.isdisjoint(cross.RULES)
 
 
 def _entry(norm: Norm) -> Entry:

@@ -103,10 +103,12 @@ class Exactness:
 
     def _rounds_everything(self, node: Node) -> bool:
         if (norm := self._norm_at.get(node)) is not None:
-            # Spelled out, a norm turns its mean into exactly beta. A norm operator does not.
-            shift = norm.signal.beta if norm.form == CHAIN else norm.signal.affine.shift
-            is_scalar = norm.form == CHAIN and not norm.signal.affine.axes
-            return node is norm.nodes[-1] and not is_scalar and _looks_trained(shift)
+            affine = norm.signal.affine
+            if norm.form != CHAIN:
+                return _looks_trained(affine.shift)
+            # Spelled out, a norm turns its mean into exactly beta, and a bare shift into zero.
+            is_whole = node is norm.nodes[-1] and bool(affine.axes) and affine.has_scale
+            return is_whole and _looks_trained(norm.signal.beta)
         if (layer := self._layer(node)) is None or node.outputs[0] is not layer.y:
             return False
         bias = layer.parameters.bias

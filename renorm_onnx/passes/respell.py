@@ -117,8 +117,8 @@ def _read_gate(state: State, last: Node) -> _Gate | None:
         low, high = (first_low, high) if low is None else (low, first_high)
     if low is None or high is None:
         return None
-    # The shortest spelling: further arithmetic is a norm's, and folds by itself.
-    for before in _runs(state, u, forward=False):
+    # All that leads up to the clip, but the least after it: further steps are a norm's.
+    for before in reversed(_runs(state, u, forward=False)):
         for after in _runs(state, last.outputs[0], forward=True):
             if not (before.shift or after.shift) or not 0 < high - low < _STEEPEST:
                 continue

@@ -74,6 +74,11 @@ FOLDS = {
     "expand_as": "a = Conv(x, w) s = Shape(a) e = Expand(s4, s) y = Sub(a, e)",
     "widened for the norm": """a = Conv(x, w) b = Cast<to = 11>(a) k = Cast<to = 11>(s4)
         c = Mul(b, k) y = Cast<to = 1>(c)""",
+    "shift undone by a sibling's bias": """r = Relu(x) a = Sub(r, s3) t = Tanh(x)
+        b = Conv<group = 3>(t, dw) c = Add(a, b) y = Tanh(c)""",
+    "pixel shuffle over the batch": """a = Conv(x, w) b = Concat<axis = 0>(a, a)
+        c = Transpose<perm = [1, 0, 2, 3]>(b) d = DepthToSpace<blocksize = 2>(c)
+        e = Transpose<perm = [1, 0, 2, 3]>(d) y = Norm4(e)""",
     "both sides of one layer": "a = Norm3(x) b = Conv(a, w) y = Renorm4(b)",
 }
 

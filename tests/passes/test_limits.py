@@ -1,0 +1,166 @@
+"""Each limit from both sides, what a fold may cost in bytes, and depth."""
+
+import numpy as np
+import onnx
+import pytest
+
+import renorm_onnx
+from renorm_onnx.passes import search
+from testbed.judging import judge
+from tests.kit import folded_right, model, normal, ops, session, stats, uniform
+from tests.passes.sketch import op_types, sketch
+
+BN = "BatchNormalization<epsilon = 0.0>"
+UNDONE = f"a = Gemm(x, w) y = {BN}(a, one, v, zero, one) r = Gemm(a, w) y2 = Tanh(r)"
+
+# A body in which `v` is the value under test, the type, and a value on either side of the limit.
+LIMITS = {
+    "mean, upstream": (f"a = Gemm(x, w) y = {BN}(a, one, zero, v, one)", np.float32, 1000, 1100),
+    "mean, downstream": (f"a = {BN}(x, one, zero, v, one) y = Gemm(a, w)", np.float32, 500, 520),
+    "mean in float16": (f"a = {BN}(x, one, zero, v, one) y = Gemm(a, w)", np.float16, 7, 9),
+    "mean in float64": (f"a = {BN}(x, one, zero, v, one) y = Gemm(a, w)", np.float64, 1e6, 2e6),
+    "shift to undo": (UNDONE, np.float32, 60, 70),
+    "shift to undo in float16": (UNDONE, np.float16, 3, 5),
+    "growth before a mean": (
+        "a = Gemm(x, w) m = ReduceMean<axes = [0]>(a) y = Mul(m, v)",
+        np.float16,
+        30,
+        40,
+    ),
+    "scale before a sum": (
+        "a = Mul(x, v) m = ReduceSum(a, first) y = Gemm(m, w)",
+        np.float16,
+        1.5,
+        0.5,
+    ),
+    "bias": ("a = Gemm(x, w, big) y = Mul(a, v)", np.float16, 60, 70),
+    "shift apart from its scale": (
+        f"""s = Gemm(x, w) n = {BN}(s, v, one, zero, one) r = Relu(n) d = Gemm(r, w)
+        t = Add(s, d) y = Tanh(t)""",
+        np.float32,
+        1 / 60,
+        1 / 70,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_limit_from_both_sides(name):
+    body, dtype, inside, beyond = LIMITS[name]
+    fixed = {"one": np.ones(3), "zero": np.zeros(3), "big": np.full(3, 1e3), "first": [0]}
+    for value, stays in ((inside, 0), (beyond, 1)):
+        tensors = {"x": (2, 3), "w": np.eye(3) * 0.37, "v": np.full(3, float(value))} | fixed
+        source, _ = sketch(body, opset=17, dtype=dtype, **tensors)
+        assert len(renorm_onnx.inspect(source).stayed) == stays, value
+
+
+def test_one_huge_weight_in_a_large_layer_is_seen():
+    weights = normal(600, 600)
+    weights[599, 5] = 1e37
+    source = model(
+        "g(float[1,600] x)=>(float[1,600] y){a=Gemm(x,W) y=Mul(a,s)}",
+        W=weights,
+        s=uniform(50, 99, 600),
+    )
+    assert "overflow" in renorm_onnx.inspect(source).stayed[0].reason
+
+
+def test_a_scale_that_only_a_wide_feature_could_need_is_stored_whole():
+    body = "a = Mul(x, s) y = Mul(a, s)"
+    source, _ = sketch(body, dtype=np.float16, x=(2, 3), s=np.array([0.1, 1e-3, 0.1]))
+    assert renorm_onnx.fold(source, verify=False).model == source
+
+
+def tied(norms, width=128):
+    body = " ".join(
+        f"a{i}=Gemm(h{i},W) n{i}=BatchNormalization(a{i},g{n},b{n},m{n},v{n}) h{i + 1}=Tanh(n{i})"
+        for i, n in enumerate(norms)
+    )
+    parameters = {k: v for n in set(norms) for k, v in stats(width, n).items()}
+    header = f"g(float[1,{width}] h0)=>(float[1,{width}] h{len(norms)})"
+    return model(f"{header}{{{body}}}", W=normal(width, width, k=0.1), **parameters)
+
+
+def test_tied_layers_with_one_norm_share_the_folded_weights():
+    source = tied("aaa")
+    folded = folded_right(source, h0=normal(1, 128))
+    assert ops(folded) == {"Gemm": 3, "Tanh": 3}
+    assert folded.ByteSize() < source.ByteSize()
+
+
+def test_tied_layers_with_their_own_norms_are_not_copied():
+    assert "would grow" in renorm_onnx.inspect(tied("aab")).stayed[0].reason
+    assert not renorm_onnx.inspect(tied("aab", width=8)).stayed
+
+
+def test_many_small_copies_do_not_add_up():
+    body = " ".join(
+        f"""a{i}=Gemm(h{i},W{i}) n{i}=Mul(a{i},s) t{i}=Tanh(n{i})
+            b{i}=Gemm(t{i},W{i}) h{i + 1}=Tanh(b{i})"""
+        for i in range(40)
+    )
+    weights = {f"W{i}": normal(20, 20, k=0.2) for i in range(40)}
+    source = model(
+        f"g(float[1,20] h0)=>(float[1,20] h40){{{body}}}", s=uniform(1, 2, 20), **weights
+    )
+    assert folded_right(source, h0=normal(1, 20)).ByteSize() < source.ByteSize() + 5000
+
+
+def test_weights_stored_in_float16_are_not_widened():
+    source = model(
+        "g(float[1,64] x)=>(float[1,64] y){w=Cast<to=1>(H) a=Gemm(x,w) y=Mul(a,s)}",
+        H=normal(64, 64, t=np.float16),
+        s=normal(64),
+    )
+    assert "would grow" in renorm_onnx.inspect(source).stayed[0].reason
+
+
+def test_a_float_layer_between_quantizers_does_not_get_quantized():
+    text = """g(float[2,8] x)=>(float[2,8] y){q=QuantizeLinear(x,k,z) d=DequantizeLinear(q,k,z)
+        a=Gemm(d,W) n=BatchNormalization(a,g,b,m,v) r=QuantizeLinear(n,k,z)
+        y=DequantizeLinear(r,k,z)}"""
+    source = model(text, 19, k=np.float32(0.05), z=np.uint8(128), W=normal(8, 8), **stats(8))
+    assert "would quantize" in renorm_onnx.inspect(source).stayed[0].reason
+
+
+def test_attention_keeps_the_scale_that_onnxruntime_fuses(in_tmp):
+    text = """g(float[2,4,8] x)=>(float[2,4,4] y){q=MatMul(x,W) d=Div(q,root)
+        k=Transpose<perm=[0,2,1]>(x) y=MatMul(d,k)}"""
+    source = model(text, W=normal(8, 8), root=np.float32(8**0.5))
+    assert renorm_onnx.fold(source, verify=False).model == source
+    session(source, True, keep="fused.onnx")
+    assert "Div" not in ops(onnx.load("fused.onnx"))
+
+
+BLOCKS = {
+    "before the activation": """n{i} = Positive4(s{i}) r{i} = Relu(n{i})
+        c{i} = Gemm(r{i}, w{i}) s{j} = Add(s{i}, c{i})""",
+    "after the sum": """c{i} = Gemm(s{i}, w{i}) r{i} = Relu(c{i}) a{i} = Add(s{i}, r{i})
+        s{j} = Positive4(a{i})""",
+    "stuck": """n{i} = Positive4(s{i}) r{i} = Tanh(n{i}) c{i} = Gemm(r{i}, w{i})
+        s{j} = Add(s{i}, c{i})""",
+}
+
+
+def stack(block, depth):
+    body = " ".join(block.format(i=i, j=i + 1) for i in range(depth))
+    weights = {f"w{i}": normal(4, 4, k=0.02) for i in range(depth)}
+    return sketch(f"s0 = Gemm(x, v) {body} y = Identity(s{depth})", x=(2, 3), v=(3, 4), **weights)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_the_search_grows_no_faster_than_the_network(name, monkeypatch):
+    follow, edges = search._Search._follow, []
+    monkeypatch.setattr(search._Search, "_follow", lambda s, n: (edges.append(n), follow(s, n)))
+    counts = []
+    for depth in (50, 200):
+        edges.clear()
+        renorm_onnx.inspect(stack(BLOCKS[name], depth)[0])
+        counts.append(sum(edges))
+    assert counts[1] < 5 * counts[0]
+
+
+@pytest.mark.parametrize("depth", [1, 5, 12, 60])
+def test_a_preactivation_stack_folds_at_any_depth(depth):
+    result = judge(*stack(BLOCKS["before the activation"], depth))
+    assert "BatchNormalization" not in op_types(result.model)

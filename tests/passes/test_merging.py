@@ -1,0 +1,181 @@
+"""Linear layers become one where that is exact and no dearer."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import renorm_onnx
+from testbed.judging import judge
+from tests.kit import ops
+from tests.passes.sketch import op_types, sketch
+
+SAME = "Conv<pads = [1, 1, 1, 1]>"
+TENSORS = {
+    "x": ("n", 4, 7, 8),
+    "k33": (4, 4, 3, 3),
+    "j33": (4, 4, 3, 3),
+    "k11": (4, 4, 1, 1),
+    "j11": (4, 4, 1, 1),
+    "k13": (4, 4, 1, 3),
+    "k31": (4, 4, 3, 1),
+    "half": (4, 2, 3, 3),
+    "depth": (4, 1, 3, 3),
+    "narrow": (1, 4, 1, 1),
+    "widen": (4, 1, 1, 1),
+    "bias": (4,),
+    "ring": [0, 0, 1, 1, 0, 0, 1, 1],
+    "xm": ("n", 5, 8),
+    "square": (8, 8),
+    "other": (8, 8),
+    "down": (8, 2),
+    "up": (2, 8),
+    "eight": (8,),
+    "x2": ("n", 8),
+}
+
+# The body, and the operators that are left.
+MERGES = {
+    "identity": (f"a = {SAME}(x, k33) y = Add(a, x)", "Conv"),
+    "difference": (f"a = {SAME}(x, k33) b = Norm4(x) y = Sub(b, a)", "Conv"),
+    "asymmetric kernels": (
+        f"""a = {SAME}(x, k33) b = Conv<pads = [0, 1, 0, 1]>(x, k13)
+        c = Conv<pads = [1, 0, 1, 0]>(x, k31, bias) y = Sum(a, b, c)""",
+        "Conv",
+    ),
+    "strides": (
+        """a = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, k33)
+        b = Conv<strides = [2, 2]>(x, k11) y = Add(a, b)""",
+        "Conv",
+    ),
+    "SAME with a stride": (
+        """a = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, k33)
+        b = Conv<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, k11) y = Add(a, b)""",
+        "Conv",
+    ),
+    "dilation": (
+        "a = Conv<pads = [2, 2, 2, 2], dilations = [2, 2]>(x, k33) b = Conv(x, k11) y = Add(a, b)",
+        "Conv",
+    ),
+    "groups": (
+        """a = Conv<pads = [1, 1, 1, 1], group = 2>(x, half)
+        b = Conv<pads = [1, 1, 1, 1], group = 4>(x, depth) y = Add(a, b)""",
+        "Conv",
+    ),
+    "average pool": (
+        f"""p = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1>(x)
+        n = Norm4(p) a = {SAME}(x, k33) y = Add(a, n)""",
+        "Conv",
+    ),
+    "a Pad in a branch": ("p = Pad(x, ring) a = Conv(p, k33) y = Add(a, x)", "Conv"),
+    "beside another operand": (
+        f"r = Relu(x) a = {SAME}(x, k33) s = Sub(a, r) y = Add(s, x)",
+        "Relu Conv Sub",
+    ),
+    "only the branches that fit": (
+        f"""a = {SAME}(x, k33) b = Conv(x, k11)
+        c = Conv<pads = [0, 3, 0, 3], dilations = [1, 3]>(x, k13) y = Sum(a, b, c)""",
+        "Conv Conv Add",
+    ),
+    "sums within sums": (
+        f"a = {SAME}(x, k33) b = Add(a, x) n = Norm4(b) y = Add(n, x)",
+        "Conv",
+    ),
+    "a row": (f"a = {SAME}(x, k33, bias) y = Conv(a, k11, bias)", "Conv"),
+    "a row without a bias, then padding": (f"a = Conv(x, k11) y = {SAME}(a, k33)", "Conv"),
+    "a norm that a merge sets free": (
+        "n = Norm8(x2) a = Gemm(n, square) y = Add(a, n)",
+        "Gemm",
+    ),
+    "a low-rank adapter": (
+        """m = MatMul(xm, square) a = Add(m, eight) d = MatMul(xm, down) u = MatMul(d, up)
+        s = Mul(u, eight) y = Add(a, s)""",
+        "MatMul Add",
+    ),
+    "Gemm with factors": (
+        "a = Gemm<alpha = 0.5, beta = 2.0, transB = 1>(x2, square, eight) y = MatMul(a, other)",
+        "Gemm",
+    ),
+}
+
+KEPT = {
+    "a cross would become a square": """b = Conv<pads = [0, 1, 0, 1]>(x, k13)
+        c = Conv<pads = [1, 0, 1, 0]>(x, k31) y = Add(b, c)""",
+    "a bias ahead of padding": f"a = Conv(x, k11, bias) y = {SAME}(a, k33)",
+    "two padded layers": f"a = {SAME}(x, k33) y = {SAME}(a, j33)",
+    "a bottleneck": "a = Conv(x, narrow) y = Conv(a, widen)",
+    "depthwise, then pointwise": "a = Conv<group = 4>(x, depth) y = Conv(a, k11)",
+    "a second reader": "a = Conv(x, k11) y0 = Relu(a) y = Conv(a, j11)",
+    "a pool that skips its padding": f"""a = {SAME}(x, k33)
+        p = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(x) y = Add(a, p)""",
+    "a branch that broadcasts": f"a = {SAME}(x, k33) b = Conv(x, narrow) y = Add(a, b)",
+    "weights that others use too": """a = Conv(x, k11) b = Conv(a, j11) r = Relu(b)
+        c = Conv(r, k11) t = Tanh(c) y = Conv(t, j11)""",
+}
+
+
+def build(body, **options):
+    words = set(body.translate(str.maketrans("(),", "   ")).split())
+    return sketch(body, **{name: v for name, v in TENSORS.items() if name in words}, **options)
+
+
+@pytest.mark.parametrize("name", MERGES)
+def test_merges(name):
+    body, left = MERGES[name]
+    result = judge(*build(body))
+    assert op_types(result.model) == left.split()
+    assert result.report.merges
+    assert not judge(*build(body), merge=False).report.merges
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_keeps(name):
+    model, feed = build(KEPT[name])
+    assert judge(model, feed).model == model
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_other_ranks(rank):
+    body = f"a = Conv<pads = {[1] * 2 * rank}>(x, w) b = Conv(x, v) n = Norm2(x) y = Sum(a, b, n)"
+    tensors = {"x": (1, 2, *["n"] * rank), "w": (2, 2, *[3] * rank), "v": (2, 2, *[1] * rank)}
+    assert op_types(judge(*sketch(body, **tensors)).model) == ["Conv"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "first", "second"), [(np.float16, 300.0, 300.0), (np.float16, 1e-3, 1e-3)]
+)
+def test_merged_weights_stay_in_range(dtype, first, second):
+    tensors = {"w": np.full((2, 2), first), "v": np.full((2, 2), second)}
+    model, _ = sketch("a = Gemm(x, w) y = Gemm(a, v)", dtype=dtype, x=(2, 2), **tensors)
+    assert not renorm_onnx.inspect(model).merges
+
+
+def test_a_layer_that_centres_is_not_merged_into_one_that_amplifies():
+    tensors = {"w": np.eye(2), "mean": np.full(2, -1e4), "v": np.full((2, 2), 10.0)}
+    model, _ = sketch("a = Gemm(x, w, mean) y = Gemm(a, v)", x=(2, 2), **tensors)
+    assert not renorm_onnx.inspect(model).merges
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+@pytest.mark.parametrize(
+    "name",
+    ["repvgg_a0", "mobileone_s0", "fastvit_t8", "repvit_m0_9", "repghostnet_050", "ghostnetv3_050"],
+)
+def test_no_more_is_left_than_timm_leaves(name, exporter, tmp_path):
+    import timm
+    from timm.utils import reparameterize_model
+
+    net, x = timm.create_model(name).eval(), torch.randn(1, 3, 224, 224)
+    for module in net.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.1), module.running_var.uniform_(0.8, 1.2)
+            module.weight.data.uniform_(0.2, 0.6), module.bias.data.normal_(0, 0.1)
+    options = {"exporter": exporter, "dynamic_batch": False, "verify": False}
+    renorm_onnx.export(net, (x,), tmp_path / "ours.onnx", **options)
+    renorm_onnx.export(reparameterize_model(net), (x,), tmp_path / "timm.onnx", **options)
+    result = renorm_onnx.fold(tmp_path / "ours.onnx")
+    assert result.verification
+    ours, theirs = ops(result.model), ops(onnx.load(tmp_path / "timm.onnx"))
+    assert ours["Conv"] <= theirs["Conv"]
+    assert ours["BatchNormalization"] <= theirs["BatchNormalization"]
