@@ -17,9 +17,15 @@ class Batches(CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def quantize(source: Path, target: Path, batches: list[np.ndarray]) -> Path:
+def quantize(
+    source: Path, target: Path, batches: list[np.ndarray], per_channel: bool = True
+) -> Path:
     """The recipe of docs/int8.md."""
     name = onnx.load(source, load_external_data=False).graph.input[0].name
-    options = {"activation_type": QuantType.QUInt8, "per_channel": True, "reduce_range": True}
+    options = {
+        "activation_type": QuantType.QUInt8,
+        "per_channel": per_channel,
+        "reduce_range": True,
+    }
     quantize_static(source, target, Batches(name, batches), **options)
     return target

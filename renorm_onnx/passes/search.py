@@ -26,6 +26,7 @@ from renorm_onnx.passes.state import State
 __all__ = ["Planner", "TooFar"]
 
 NEARBY = 40  # Edges. A search that follows more is put off until the nearby folds are done.
+_VERY_FAR = 2000
 _SHARINGS = 3
 
 
@@ -68,10 +69,7 @@ class Planner:
                 ):
                     sharing += 1
                 else:
-                    changed = (v for v, affine in move.maps.items() if affine is not IDENTITY)
-                    dead_ends.update(
-                        dict.fromkeys(changed if search.edges > NEARBY else (), obstacle)
-                    )
+                    dead_ends.update(dict.fromkeys(search.dead_end(), obstacle))
                     raise obstacle from None
             finally:
                 self.seen.update(move.maps)
@@ -112,6 +110,15 @@ class _Search:
             if (node := heapq.heappop(self.queue)[-1]) not in self.move.crossed:
                 self._settle(node)
 
+    def dead_end(self) -> list[Value]:
+        """After a failure, the tensors that other searches of this kind need not follow."""
+        # Where channels part ways, an obstacle to some is none to others. Only great length
+        # justifies the risk of missing a fold there.
+        parts = any(node.kind in ("Concat", "Slice", "Split") for node in self.move.crossed)
+        if self.edges <= (_VERY_FAR if parts else NEARBY):
+            return []
+        return [value for value, affine in self.move.maps.items() if affine is not IDENTITY]
+
     def _follow(self, edges: int) -> None:
         self.edges += edges
         if self.edges > NEARBY and not self.planner.goes_far:
@@ -120,8 +127,9 @@ class _Search:
     def _assign(self, value: Value, affine: Affine, node: Node) -> None:
         known = self.move.maps.get(value)
         if known is None:
-            self.move.maps[value] = affine
-            if not affine.is_identity:
+            # An identity has no shape, so that it holds on the far side of any operator.
+            self.move.maps[value] = affine = IDENTITY if affine.is_identity else affine
+            if affine is not IDENTITY:
                 self._spread(value, affine)
         elif not known.matches(affine):
             raise Blocked(
@@ -219,14 +227,14 @@ class _Search:
 
     def _cross(self, node: Node) -> list[tuple[Value, Affine]]:
         maps, x, y = self.move.maps, node.inputs[0], node.outputs[0]
-        near, far = (y, x) if y in maps else (x, y)
+        near, far = (x, y) if x in maps else (y, x)
         if near not in maps or (x.outputs[node] > 1 and node.kind != "CastLike"):
             raise Blocked("{} reads the norm as an argument", node)
         affine = maps[near]
         if not affine.is_identity:
             crossing = cross.Crossing(self.state.context, node, affine, forward=near is x)
             affine = cross.RULES[node.kind](crossing)
-        return [(near, maps[near]), (far, affine)]
+        return [(near, maps[near]), (far, IDENTITY if affine.is_identity else affine)]
 
     def _recruit_branches(self, concat: Node) -> None:
         """Take along the norms on the other branches, so that a wide Concat is crossed once."""

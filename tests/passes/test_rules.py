@@ -25,6 +25,7 @@ TENSORS = {
     "one": [1],
     "two": [2],
     "four": [4],
+    "nine": [9],
     "hw": [2, 3],
     "ring": [0, 0, 1, 1, 0, 0, 1, 1],
     "twice": np.array([1, 1, 2, 2], np.float32),
@@ -51,6 +52,11 @@ FOLDS = {
     "sum of two norms": "a = Norm3(x) b = Conv<group = 3>(x, dw) c = Add(a, b) y = Conv(c, point)",
     "split": "a = Conv(x, w) b, y2 = Split<axis = 1, num_outputs = 2>(a) y = Norm2(b)",
     "slice of channels": "a = Conv(x, w) b = Slice(a, one, four, one) y = Norm3(b)",
+    "one of two slices that meet again": """a = Conv(x, w) b = Slice(a, zero, two, one)
+        c = Slice(a, two, four, one) n = Norm2(c) y = Concat<axis = 1>(b, n)""",
+    "a slice of a concat, beside one that keeps its values": """a = Conv(x, w) b = Conv(x, v)
+        p = Slice(a, zero, one, one) q = Slice(a, one, four, one) c = Concat<axis = 1>(p, b)
+        d = Slice(c, one, nine, one) y = Norm4(d) y2 = Tanh(q)""",
     "channel shuffle": """a = Conv(x, w) b = Reshape(a, grouped)
         c = Transpose<perm = [0, 2, 1, 3, 4]>(b) d = Reshape(c, ungrouped) y = Norm4(d)""",
     "reshape of positions": "a = Conv(x, w) b = Reshape(a, rows) y = Norm4(b)",

@@ -1,7 +1,8 @@
-"""int8 through onnxruntime's own quantizer: BRN spelled out against folded."""
+"""int8 through onnxruntime's own quantizer: BRN spelled out against folded, and merging."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import tempfile
 from functools import partial
@@ -9,8 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import torch
+from timm.models.byobnet import RepVggBlock
+from torch import nn
 
 import renorm_onnx
+from models import cnn
 from testbed.networks import network_file, respell
 from testbed.quantizing import quantize
 from tools import fashion_mnist
@@ -50,14 +55,8 @@ def _latency(folder: Path) -> Table:
     )
 
 
-def _train_and_export(images: np.ndarray, labels: np.ndarray, path: Path) -> None:
-    import torch
-
-    from models import cnn
-    from renorm_onnx.nn import Schedule
-
-    torch.manual_seed(0)
-    model = cnn(grid=7, schedule=Schedule.for_steps(STEPS))
+def _train_and_export(model: nn.Module, path: Path) -> None:
+    images, labels = fashion_mnist.load("train")
     optimizer = torch.optim.Adam(model.parameters())
     rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
     x, y = torch.from_numpy(images), torch.from_numpy(labels)
@@ -69,18 +68,25 @@ def _train_and_export(images: np.ndarray, labels: np.ndarray, path: Path) -> Non
     renorm_onnx.export(model, (x[:2],), path, exporter="torchscript")
 
 
+def _calibration() -> list[np.ndarray]:
+    return np.split(fashion_mnist.load("train")[0][:512], 8)
+
+
+def _score(path: Path) -> str:
+    images, labels = fashion_mnist.load("test")
+    session = renorm_onnx.load_session(path)
+    name = session.get_inputs()[0].name
+    logits = [session.run(None, {name: batch})[0] for batch in np.split(images, 20)]
+    return f"{np.mean(np.concatenate(logits).argmax(1) == labels):.2%}"
+
+
 def _accuracy(folder: Path) -> Table:
-    images, labels = fashion_mnist.load("train")
-    test_images, test_labels = fashion_mnist.load("test")
     unfolded, spelled = folder / "cnn.onnx", folder / "cnn.spelled.onnx"
-    _train_and_export(images, labels, unfolded)
+    torch.manual_seed(0)
+    _train_and_export(cnn(grid=7), unfolded)
     onnx.save(respell(onnx.load(unfolded), "spelled", rank=4), spelled)
-    rows = []
-    for label, path in _variants(unfolded, spelled, folder, np.split(images[:512], 8)).items():
-        session = renorm_onnx.load_session(path)
-        name = session.get_inputs()[0].name
-        logits = [session.run(None, {name: batch})[0] for batch in np.split(test_images, 20)]
-        rows.append([label, f"{np.mean(np.concatenate(logits).argmax(1) == test_labels):.2%}"])
+    variants = _variants(unfolded, spelled, folder, _calibration())
+    rows = [[label, _score(path)] for label, path in variants.items()]
     return Table(
         "Fashion-MNIST in int8",
         f"A three-layer CNN trained for {STEPS:,} steps of {BATCH} images with one seed, "
@@ -90,7 +96,38 @@ def _accuracy(folder: Path) -> Table:
     )
 
 
+def _merging(folder: Path) -> Table:
+    torch.manual_seed(0)
+    widths, source = (1, 16, 16, 16, 32, 32, 32, 32, 32), folder / "repvgg.onnx"
+    blocks = [RepVggBlock(a, b, stride=1 + (a != b)) for a, b in itertools.pairwise(widths)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
+    _train_and_export(nn.Sequential(*blocks, *head), source)
+    batches, paths = _calibration(), {}
+    for label, merge in (("merged", True), ("--no-merge", False)):
+        folded = paths[f"float32, {label}"] = folder / f"{merge}.onnx"
+        renorm_onnx.fold(source, folded, merge=merge)
+        paths[f"int8, {label}"] = quantize(folded, folder / f"{merge}.int8.onnx", batches)
+        coarse = quantize(folded, folder / f"{merge}.coarse.onnx", batches, per_channel=False)
+        paths[f"int8 with one scale a tensor, {label}"] = coarse
+    sessions = {label: renorm_onnx.load_session(path, threads=1) for label, path in paths.items()}
+    jobs = {
+        k: partial(s.run, None, {s.get_inputs()[0].name: batches[0]}) for k, s in sessions.items()
+    }
+    seconds = medians(jobs, 40, warmup=2)
+    return Table(
+        "Merging before int8",
+        f"{len(blocks)} of timm's RepVGG blocks, trained and scored on Fashion-MNIST as above. "
+        "Time is for a batch of 64 on one thread, over that of the merged float32 model, from "
+        "medians of 40 interleaved runs.",
+        ["Model", "Accuracy", "Time"],
+        [
+            [k, _score(path), f"{seconds[k] / seconds['float32, merged']:.2f}x"]
+            for k, path in paths.items()
+        ],
+    )
+
+
 def run() -> list[Table]:
     logging.getLogger().setLevel(logging.ERROR)  # The quantizer gives advice on the root logger.
     with tempfile.TemporaryDirectory() as folder:
-        return [_latency(Path(folder)), _accuracy(Path(folder))]
+        return [_latency(Path(folder)), _accuracy(Path(folder)), _merging(Path(folder))]
