@@ -87,9 +87,13 @@ def writing(path: FilePath) -> Iterator[Path]:
 
 
 def same_file(path: FilePath, other: object) -> bool:
-    """Whether both are paths of one existing file, by whatever name or link."""
+    """Whether both are paths of one file, by whatever name or link."""
+    if not isinstance(other, str | os.PathLike):
+        return False
     try:
-        return isinstance(other, str | os.PathLike) and Path(path).samefile(other)
+        return Path(path).samefile(other)
+    except FileNotFoundError:  # Only two missing files need the slower look at their names.
+        return not Path(other).exists() and os.path.realpath(path) == os.path.realpath(other)
     except OSError:
         return False
 

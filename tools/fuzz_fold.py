@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import os
 import re
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import click
 import onnx
@@ -28,6 +29,17 @@ def _trial(seed: int) -> tuple[str, Counter[str]]:
     return verdict, Counter({"norms folded": len(result.report.folded), "layers merged": merged})
 
 
+def _batch(seeds: range) -> list[tuple[str, Counter[str]]]:
+    """In a process of its own, since some graphs crash onnxruntime."""
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+            return list(pool.map(_trial, seeds, chunksize=len(seeds)))
+    except BrokenExecutor:
+        if len(seeds) == 1:
+            return [("the process crashed", Counter())]
+        return _batch(seeds[: len(seeds) // 2]) + _batch(seeds[len(seeds) // 2 :])
+
+
 def _show_shrunk(seed: int) -> None:
     model, _, verdict = fuzzing.shrink(*random_model(seed), **fuzzing.options_for(seed))
     text = onnx.printer.to_text(model)
@@ -46,10 +58,11 @@ def main(seeds: tuple[int, ...], graphs: int, first_seed: int, jobs: int) -> Non
         return
     totals: Counter[str] = Counter(faults=0)
     chosen = range(first_seed, first_seed + graphs)
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        for seed, (verdict, work) in zip(
-            chosen, pool.map(_trial, chosen, chunksize=20), strict=True
-        ):
+    batches = (chosen[start : start + 250] for start in range(0, graphs, 250))
+    multiprocessing.set_forkserver_preload(["testbed.fuzzing", "renorm_onnx.folding"])
+    with ThreadPoolExecutor(jobs) as pool:
+        results = itertools.chain.from_iterable(pool.map(_batch, batches))
+        for seed, (verdict, work) in zip(chosen, results, strict=True):
             is_fault = verdict not in (fuzzing.RIGHT, fuzzing.UNRUNNABLE, fuzzing.UNSTABLE)
             totals.update({"faults" if is_fault else verdict: 1, **work})
             if is_fault or verdict == fuzzing.UNSTABLE:

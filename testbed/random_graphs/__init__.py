@@ -5,10 +5,8 @@ a module whose moves they use more often.
 """
 
 import onnx
-from onnx import helper
 
-from renorm_onnx.op.function import attach_functions
-from testbed.random_graphs import absorbers, crossings, layers, merging, scopes, traps  # noqa: F401
+from testbed.random_graphs import absorbers, crossings, layers, merging, oddities, scopes, traps  # noqa: F401
 from testbed.random_graphs.builder import Builder
 
 
@@ -27,16 +25,14 @@ def random_model(seed):
     x = layers.same_layer(b, x) if b.chance(0.5) or x is b.pool[0] else x
     outputs = {t.name: t for t in (x, *b.outputs, *(t for t in b.pool[1:] if b.chance(0.04)))}
     infos = [b.info(t.name, [None] * len(t.shape)) for t in outputs.values()]
-    graph = helper.make_graph(b.nodes, "random", b.inputs, infos, b.initializers)
-    opsets = [
-        helper.make_opsetid(*entry) for entry in [("", b.opset), ("local", 1), ("ai.renorm", 1)]
-    ]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10, functions=b.functions)
-    attach_functions(model)
+    model = b.model(infos)
     if b.chance(0.25):
         _annotate_as_if_fixed(model, b.feed)
     elif b.chance(0.4):
         model = onnx.shape_inference.infer_shapes(model)
+    if b.chance(0.2):
+        for node in model.graph.node:
+            node.ClearField("name")
     return model, b.feed
 
 

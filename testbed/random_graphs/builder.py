@@ -7,6 +7,8 @@ from collections import defaultdict, namedtuple
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from renorm_onnx.op.function import attach_functions
+
 Tensor = namedtuple("Tensor", "name shape")
 MOVES = defaultdict(list)  # By the module that defines them.
 COMMON = ("layers", "crossings", "scopes")
@@ -28,7 +30,9 @@ class Builder:
         self.dtype = self.pick([np.float32] * 8 + [np.float64, np.float16])
         self.element = helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype))
         self.opset = self.pick([9, 11, 13, 15, 17, 18, 19, 21, 23])
-        self.theme = self.pick([None, "merging", "merging", "absorbers", "traps", "traps"])
+        self.theme = self.pick(
+            [None, "merging", "merging", "absorbers", "oddities", "traps", "traps"]
+        )
         self.is_wide = self.chance(0.08)  # Then weights outweigh the rest of the file.
         self.outputs, self.symbols = [], {}
         self.nodes, self.inputs, self.initializers, self.functions = [], [], [], []
@@ -121,6 +125,15 @@ class Builder:
         self.inputs.append(self.info(name, declared, helper.np_dtype_to_tensor_dtype(values.dtype)))
         self.feed[name] = values
         return Tensor(name, values.shape)
+
+    def model(self, outputs):
+        graph = helper.make_graph(self.nodes, "random", self.inputs, outputs, self.initializers)
+        versions = [("", self.opset), ("local", 1), ("ai.renorm", 1)]
+        opsets = [helper.make_opsetid(*entry) for entry in versions]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        model.functions.extend(self.functions)
+        attach_functions(model)
+        return model
 
     def grow(self, x, steps):
         common = [entry for family in COMMON for entry in MOVES[family]]

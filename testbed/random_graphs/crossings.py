@@ -99,7 +99,8 @@ def combine(b, x):
     others = [alike(b, x) for _ in range(2 if op == "Sum" else 1)]
     if b.chance(0.15):
         others[0] = reduce(b, others[0], keep=True)
-    if op == "Mean" and (b.dtype == np.float64 or others[0].shape != x.shape):
+    # onnxruntime's Mean crashes if it has to broadcast, as it may at other sizes.
+    if op == "Mean" and (b.dtype == np.float64 or b.symbols or others[0].shape != x.shape):
         op = "Add"
     return Tensor(b.op(op, *[x, *others][:: b.pick([1, -1])]), x.shape)
 
