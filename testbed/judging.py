@@ -125,9 +125,18 @@ def _check_values(model, folded, feed):
     """Whatever the source computes, at any size that it takes, the result has to compute."""
     plain = session(model)
     names = [output.name for output in model.graph.output]
+    old, new = _activations(model), _activations(folded)
+    # As outputs, half-precision tensors are also rounded, which onnxruntime otherwise skips.
+    exposed = attempt(session, _exposing(model, old))
+
+    def is_defined(trial):
+        """A mean of nothing has no value that a fold could keep."""
+        values = exposed and attempt(exposed.run, None, trial)
+        return all(np.size(value) for value in values or () if isinstance(value, np.ndarray))
+
     feeds = [feed, *other_sizes(model, feed)]
     truths = [plain.run(names, feed), *(attempt(plain.run, names, other) for other in feeds[1:])]
-    trials = [(f, truth) for f, truth in zip(feeds, truths, strict=True) if truth is not None]
+    trials = [pair for pair in zip(feeds, truths, strict=True) if pair[1] and is_defined(pair[0])]
     candidate = session(folded)
     for trial, truth in trials:
         _compare("optimizer off", plain, candidate, names, trial, truth)
@@ -141,11 +150,8 @@ def _check_values(model, folded, feed):
             if own and all(is_close(*pair, slack) for pair in zip(truth, own, strict=True)):
                 _compare("optimizer on", plain, candidate, names, trial, truth, slack)
 
-    # As outputs, half-precision tensors are also rounded, which onnxruntime otherwise skips.
-    old, new = _activations(model), _activations(folded)
     kept = [name for name in new if name in old]
-    exposed = attempt(session, _exposing(model, old))
-    if kept and exposed and (truth := attempt(exposed.run, kept, feed)):
+    if kept and exposed and is_defined(feed) and (truth := attempt(exposed.run, kept, feed)):
         _compare("inner tensor", exposed, session(_exposing(folded, new)), kept, feed, truth)
 
 

@@ -8,13 +8,15 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any
 
 import click
 import onnx
 
 from testbed import fuzzing
-from testbed.judging import LAYERS, operators
+from testbed.judging import LAYERS, attempt, operators, other_sizes, run
 from testbed.random_graphs import random_model
 
 
@@ -29,15 +31,30 @@ def _trial(seed: int) -> tuple[str, Counter[str]]:
     return verdict, Counter({"norms folded": len(result.report.folded), "layers merged": merged})
 
 
-def _batch(seeds: range) -> list[tuple[str, Counter[str]]]:
-    """In a process of its own, since some graphs crash onnxruntime."""
+def _isolated(function: Callable[[int], Any], seeds: range) -> list[Any] | None:
+    """The results from a process of its own, or None if that crashes."""
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            return list(pool.map(_trial, seeds, chunksize=len(seeds)))
+            return list(pool.map(function, seeds, chunksize=len(seeds)))
     except BrokenExecutor:
-        if len(seeds) == 1:
-            return [("the process crashed", Counter())]
+        return None
+
+
+def _run_source(seed: int) -> None:
+    model, feed = random_model(seed)
+    for each, optimize in itertools.product([feed, *other_sizes(model, feed)], (False, True)):
+        attempt(run, model, each, optimize)
+
+
+def _batch(seeds: range) -> list[tuple[str, Counter[str]]]:
+    """Some graphs crash onnxruntime. That is a fault unless the source does so too."""
+    if results := _isolated(_trial, seeds):
+        return results
+    if len(seeds) > 1:
         return _batch(seeds[: len(seeds) // 2]) + _batch(seeds[len(seeds) // 2 :])
+    return [
+        ("the process crashed" if _isolated(_run_source, seeds) else fuzzing.UNRUNNABLE, Counter())
+    ]
 
 
 def _show_shrunk(seed: int) -> None:
