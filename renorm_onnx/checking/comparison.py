@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from renorm_onnx.checking.measure import DRAWS, Tolerance, check_output, has_nan
@@ -20,10 +21,10 @@ __all__ = ["Comparison", "Run", "within_limits"]
 
 # ONNX stores attributes such as LeakyRelu's slope in float32, also in a float64 model.
 _EXPORTED_FLOAT64 = 1e-6
-_MOST_SAMPLED = 1 << 21  # Values of all inner tensors together, in one run.
+_MOST_SAMPLED = 1 << 21  # Values of all inner tensors together.
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     trial: Trial
     expected: dict[str, Any]
@@ -63,7 +64,6 @@ class Comparison:
         self.outputs: dict[str, OutputCheck] = {}
         self.probes: list[Run] = []  # The runs that are looked into.
         self.taps: Collection[str] = ()  # What to sample of an ONNX reference.
-        self.sample_size = min(max(_MOST_SAMPLED // (len(candidate.flow.producer) + 1), 512), 8192)
         self._shaken: dict[int, list[Trace]] = {}
 
     def tolerance(self, name: str | None = None) -> Tolerance:
@@ -77,6 +77,11 @@ class Comparison:
     @property
     def failed(self) -> list[str]:
         return [name for name, check in self.outputs.items() if not check.passed]
+
+    @property
+    def sample_size(self) -> int:
+        count = len(self.candidate.flow.producer) * len(self.probes)
+        return min(max(_MOST_SAMPLED // (count + 1), 512), 8192)
 
     def run_reference(self) -> None:
         run = self.reference.open()
@@ -126,7 +131,7 @@ class Comparison:
         candidate = self.candidate
         if self.onnx and self.onnx.runtime == "reference" and candidate.is_plain:
             candidate.runtime = "reference"  # Else the two would round in different places.
-        candidate.may_fall_back = not self.onnx and self.tolerance().floor != 1e-4
+        candidate.may_fall_back = not self.onnx and {*candidate.flow.float_types} != {"float32"}
         execute, runs, failures = candidate.open(), [], []
         for run in self.runs:
             try:
@@ -146,9 +151,10 @@ class Comparison:
         random = self.incomparable
         self.notes += [f"{n!r} is random, so it was not compared" for n in names if n in random]
         self.outputs = {name: self._check(name, runs) for name in names if name not in random}
-        failing = (r for r in runs if not all(self._check(n, [r]).passed for n in self.failed))
-        cheap = all(self.trials.is_cheap(run.trial.feed) for run in runs[:1])
-        self.probes = runs if cheap else list(failing) or runs[:1]
+        failing = [r for r in runs if not all(self._check(n, [r]).passed for n in self.failed)]
+        self.probes = failing or runs[:1]
+        if runs and self.trials.is_cheap(runs[0].trial.feed):
+            self.probes = self.probes + [run for run in runs if run not in self.probes]
 
     @property
     def incomparable(self) -> set[str]:
@@ -210,12 +216,9 @@ class Comparison:
                 unstable.append(name)
         if names := [name for name in self.failed if not (unstable_is_enough and name in unstable)]:
             limits = {name: self.outputs[name].tolerance for name in names}
+            settle = partial(settle_ties, self.candidate, limits)
             settled = [
-                replace(
-                    r,
-                    actual=settle_ties(self.candidate, r.trial.feed, r.expected, r.actual, limits),
-                )
-                for r in self.runs
+                replace(r, actual=settle(r.trial.feed, r.expected, r.actual)) for r in self.runs
             ]
             for name in names:
                 if (check := replace(self._check(name, settled), tolerance=limits[name])).passed:

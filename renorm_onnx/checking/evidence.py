@@ -2,77 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from renorm_onnx.checking.comparison import Comparison
 from renorm_onnx.checking.flow import LAYERS
 from renorm_onnx.checking.locating import DAMPING, Locator
 from renorm_onnx.checking.measure import arrays_in, is_flat, scale_of, widened
-from renorm_onnx.runtime.samples import Sample
-from renorm_onnx.runtime.signature import is_float
+from renorm_onnx.runtime.signature import is_float, is_floats
 
-__all__ = ["idle_layers", "why_blind"]
+__all__ = ["weigh_evidence"]
 
 _SAYS_NOTHING = ("is empty", "gives NaN or infinity", "is constant")
 
 
-def _live(comparison: Comparison, samples: Mapping[str, Sample]) -> set[str]:
-    """The tensors that the inputs reach without passing one that is empty or of one value."""
-    flow, feeds = comparison.candidate.flow, [run.trial.feed for run in comparison.probes]
-    floats = {n for n, v in feeds[0].items() if isinstance(v, np.ndarray) and is_float(v.dtype)}
-    live = {n for n in feeds[0] if n not in floats or not all(is_flat(f[n]) for f in feeds)}
-    for name in flow.computed:
-        reached = name in flow.random or any(
-            v.name in live for v in flow.reads[flow.producer[name]]
-        )
-        if reached and not (name in samples and is_flat(samples[name].values)):
-            live.add(name)
-    return live
-
-
-def idle_layers(comparison: Comparison, locator: Locator) -> list[str]:
-    """The layers whose weights met nothing but empty or constant tensors."""
-    flow, live = comparison.candidate.flow, _live(comparison, locator.ours)
-    layers = (flow.producer[name] for name in flow.computed if flow.producer[name].kind in LAYERS)
-    return [
-        n.label for n in layers if flow.weights(n) and live.isdisjoint(v.name for v in n.inputs)
-    ]
-
-
-def why_blind(comparison: Comparison, locator: Locator) -> str | None:
-    """Why agreement proves nothing here, if it does not.
+def weigh_evidence(comparison: Comparison, locator: Locator) -> tuple[str | None, list[str]]:
+    """Why agreement proves nothing here, if it does not; and the layers that no input reached.
 
     An output that is empty, constant or saturated vouches for no layer. Then each layer behind it
     needs another output, or an inner tensor that agrees and that no saturation separates it from.
     """
-    flow, live = comparison.candidate.flow, _live(comparison, locator.ours)
-    label = comparison.reference.label
+    flow, label = comparison.candidate.flow, comparison.reference.label
     if not comparison.outputs:
-        return f"the outputs of {label} are all random"
-    computed = {*flow.computed}
-    kinds = {n: _weakness(comparison, n, n in live) for n in comparison.outputs if n in computed}
+        return f"the outputs of {label} are all random", []
+    feeds = [run.trial.feed for run in comparison.probes]
+    flat = {name for name, sample in locator.ours.items() if is_flat(sample.values)}
+    varied = [n for n in feeds[0] if not all(is_floats(f.get(n)) and is_flat(f[n]) for f in feeds)]
+    fed, live = flow.reached(feeds[0]), flow.reached(varied, flat)
+    layers = {
+        node: None for name, node in flow.producer.items() if name in fed and flow.weights(node)
+    }
+    idle = [n for n in layers if n.kind in LAYERS and live.isdisjoint(v.name for v in n.inputs)]
+
+    kinds = {n: _weakness(comparison, n, n in live) for n in comparison.outputs if n in fed}
     floor = comparison.tolerance().floor
     agreeing = {n for n, pair in locator.pairs.items() if pair.error <= floor and n in live}
-    vouched = {*flow.needed_for(name for name, kind in kinds.items() if not kind)}
-    vouched.update(
-        flow.upstream(
-            map(flow.values.__getitem__, agreeing - kinds.keys()),
-            lambda v: v.name in agreeing or (v.name in live and v.producer.kind not in DAMPING),  # type: ignore[union-attr]
-        )
-    )
-    vouched.update(flow.producer[name] for name in agreeing)
+    clear = agreeing | {
+        n for n, node in flow.producer.items() if n in live and node.kind not in DAMPING
+    }
+    vouched = {
+        *flow.needed_for(name for name, kind in kinds.items() if not kind),
+        *flow.upstream(
+            (flow.values[n] for n in agreeing - kinds.keys()), lambda v: v.name in clear
+        ),
+        *(flow.producer[name] for name in agreeing),
+    }
     hopeless = all(kind in _SAYS_NOTHING for kind in kinds.values())
-    for name, kind in kinds.items():
-        behind = (node for node in flow.needed_for([name]) if node.outputs[0].name in computed)
-        if kind and (
-            hopeless
-            or kind == "is empty"
-            or any(flow.weights(n) and n not in vouched for n in behind)
-        ):
-            return f"on {comparison.trials.origin}, output {name!r} of {label} {kind}"
-    return None
+    for name, kind in ((name, kind) for name, kind in kinds.items() if kind):
+        if hopeless or kind == "is empty" or layers.keys() & {*flow.needed_for([name])} - vouched:
+            return f"on {comparison.trials.origin}, output {name!r} of {label} {kind}", []
+    return None, [node.label for node in idle]
 
 
 @np.errstate(all="ignore")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Iterable
 from functools import cached_property
 
 import onnx
@@ -40,8 +41,17 @@ class Flow(Dataflow):
 
     @cached_property
     def computed(self) -> list[str]:
-        """The activations that depend on the inputs' values, not only on their shapes."""
+        """The activations, but for those that are worked out from shapes alone."""
         return [n for n in self.producer if not self.values[n].is_static]
+
+    def reached(self, inputs: Iterable[str], blocked: Container[str] = ()) -> set[str]:
+        """The tensors to which the values of `inputs`, or chance, get past the `blocked` ones."""
+        found = set(inputs)
+        for name, node in self.producer.items():
+            reads = (value.name for value in self.reads[node] if node.reads_values_of(value))
+            if name not in blocked and (name in self.random or not found.isdisjoint(reads)):
+                found.add(name)
+        return found
 
     @cached_property
     def decisions(self) -> list[str]:

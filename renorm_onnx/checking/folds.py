@@ -14,10 +14,8 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import onnx
 
 from renorm_onnx.checking.comparison import Comparison, within_limits
-from renorm_onnx.checking.flow import Flow
 from renorm_onnx.checking.locating import blame
 from renorm_onnx.checking.measure import DRAWS, Tolerance, check_output, is_flat
 from renorm_onnx.checking.result import LayerCheck, OutputCheck, UnverifiableError, Verification
@@ -25,12 +23,9 @@ from renorm_onnx.checking.running import LoadError, OnnxSide
 from renorm_onnx.checking.trials import Trials
 from renorm_onnx.checking.verification import check_options, common_trials, input_problem
 from renorm_onnx.errors import RunError
-from renorm_onnx.graph.difference import Region, find_regions
-from renorm_onnx.graph.dims import Shape
-from renorm_onnx.graph.elements import Node
+from renorm_onnx.graph.difference import Outline, Region, as_models, find_regions
 from renorm_onnx.graph.model import Model
 from renorm_onnx.runtime.generating import InputGenerator
-from renorm_onnx.runtime.limits import LimitError
 from renorm_onnx.runtime.signature import Feed, Sizes
 
 __all__ = ["verify_fold"]
@@ -38,7 +33,6 @@ __all__ = ["verify_fold"]
 _Checks = dict[str, OutputCheck]
 
 _REGION_LENGTH = 8  # For the free dimensions of a region by itself.
-_RANKS = (4, 2, 3, 5, 1)  # Tried in turn where shape inference knows none.
 
 
 def verify_fold(
@@ -62,7 +56,9 @@ def verify_fold(
         whole.notes += notes
         try:
             _run_whole(whole, old, new)
-        except (UnverifiableError, LoadError, LimitError) as error:
+        except (UnverifiableError, RunError) as error:
+            if type(error) is RunError and not old.fallback:  # The given inputs are at fault.
+                raise
             reason = getattr(error, "reason", str(error))
             if not regions:
                 raise UnverifiableError(reason) from error
@@ -107,7 +103,7 @@ class _RegionChecks:
 
     def __init__(self, old: OnnxSide, new: OnnxSide, regions: list[Region], rtol: float | None):
         self._old, self._new, self._regions, self._rtol = old, new, regions, rtol
-        self._seen: dict[str, tuple[np.dtype[Any], Shape]] = {}
+        self._seen: dict[str, Outline] = {}
         self._flat: set[str] = set()
         self._maker = {name: r for r in regions if not r.is_nested for name in r.outputs}
         self.doubts: list[str] = []
@@ -127,9 +123,7 @@ class _RegionChecks:
     def _layers(self, region: Region, checks: list[OutputCheck]) -> Iterator[LayerCheck]:
         """Each check under the name of the new nodes between it and the region's other results."""
         flow, values = self._new.flow, region.new[0].scope.values
-        inner = {v for node in region.new for v in node.outputs} - {
-            *map(values.get, region.outputs)
-        }
+        inner = {v for node in region.new for v in node.outputs if v.name not in region.outputs}
         for check in checks:
             end = values[check.name]
             behind = flow.upstream([end], (inner | {end}).__contains__)
@@ -145,18 +139,18 @@ class _RegionChecks:
             draws = (noise(draw)[name].error for draw in range(DRAWS) if name in noise(draw))
             allowed = tolerance.allowed(check.error, draws)
             if tolerance.ceiling < check.error <= allowed:
-                self.doubts.append(
-                    f"rounding alone changes the rewritten {name!r} as much as the fold"
-                )
+                self.doubts.append(f"rounding alone changes {name!r} as much as the fold does")
             checks[name] = replace(check, tolerance=allowed, problem=None)
         return checks
 
     def _follow(self, side: OnnxSide, feed: Feed, draw: int | None = None) -> _Checks:
         """Run one side's regions in step with the source, which supplies all that they read."""
-        regions = [region for region in self._regions if not region.is_nested]
-        outputs = set(self._maker)
-        boundary = outputs.union(*(region.inputs for region in regions))
-        source, held = self._old.pieces(feed, boundary & self._old.flow.producer.keys()), dict(feed)
+        regions, values = dict.fromkeys(self._maker.values()), self._old.flow.values
+        boundary = {name for region in regions for name in (*region.inputs, *region.outputs)}
+        source, held = (
+            self._old.pieces(feed, {n for n in boundary if values[n].producer}),
+            dict(feed),
+        )
 
         def fetch(name: str) -> Any:
             while name not in held:
@@ -168,12 +162,10 @@ class _RegionChecks:
 
         for name in feed:
             fetch(name)
-        nodes = side.flow.in_order(
-            n for r in regions for n in (r.old if side is self._old else r.new)
-        )
+        nodes = [n for region in regions for n in (region.new if draw is None else region.old)]
         checks, run = {}, side.pieces if draw is None else partial(side.shaken, draw=draw)
         with suppress(RunError):  # The regions that are left get generated inputs.
-            for shown in run(feed, outputs, nodes=nodes, fetch=fetch, editing=True):
+            for shown in run(feed, self._maker, nodes=nodes, fetch=fetch, editing=True):
                 for name, actual in shown.items():
                     shown[name] = fetch(name)
                     limits = (tolerance := self._tolerance(name)).floor, tolerance.rounding
@@ -183,66 +175,37 @@ class _RegionChecks:
     def _tolerance(self, name: str) -> Tolerance:
         """That of the coarsest float type in the region that makes a tensor."""
         region = self._maker[name]
-        types = {self._seen[n][0].name for n in (*region.inputs, name) if n in self._seen}
+        types = {str(self._seen[n][0]) for n in (*region.inputs, name) if n in self._seen}
         if any(node.kind == "Cast" or node.bodies for node in region.old):
-            types.update(
-                dtype for dtype, names in self._old.flow.float_types.items() if name in names
-            )
+            types.update(t for t, names in self._old.flow.float_types.items() if name in names)
         return Tolerance(types, self._rtol)
 
     def _alone(self, region: Region) -> list[OutputCheck]:
-        """Compare a region as a model of its own, on louder inputs if quiet ones leave it idle."""
-        reason = ""
-        for old, new in self._extracted(region):
-            generator = InputGenerator(old.flow.view)
-            generator.length = _REGION_LENGTH
-            trials = Trials(old.flow.model, generator)
+        """Compare a region as a model of its own."""
+        reasons = []
+        for old, new in as_models(self._old.flow, self._new.flow, region, self._seen):
             try:
-                for each in (trials, *trials.louder()):
-                    comparison = Comparison(old, new, each, self._rtol)
-                    comparison.run_reference()
-                    comparison.run_candidate()
-                    if not any(
-                        map(
-                            is_flat, comparison.runs[0].expected.values() if comparison.runs else ()
-                        )
-                    ):
-                        break
+                return _compare_alone(OnnxSide(old), OnnxSide(new), self._rtol)
             except (RunError, UnverifiableError) as error:
-                reason = reason or getattr(error, "reason", str(error))
-                continue
-            # Sizes that were made up may not fit together as those of the whole model do.
-            misfits = [c.problem for c in comparison.outputs.values() if "shape" in str(c.problem)]
-            if not (comparison.problems or misfits or comparison.allow_for_rounding()):
-                return list(comparison.outputs.values())
-            reason = str([*comparison.problems, *misfits, "rounding alone changes its results"][0])
-            break
-        self.doubts.append(f"the rewritten {region.new[-1]} could not be checked alone: {reason}")
+                reasons.append(getattr(error, "reason", str(error)))
+        self.doubts.append(f"the rewritten {region.new[-1]} was not checked alone: {reasons[0]}")
         return []
 
-    def _extracted(self, region: Region) -> Iterator[tuple[OnnxSide, OnnxSide]]:
-        """Both versions of a region as models, with the nodes that compute sizes for them."""
-        sides: list[tuple[Flow, list[Node]]] = []
-        inputs: dict[str, tuple[np.dtype[Any] | None, Shape | None]] = {}
-        for flow, nodes in ((self._old.flow, region.old), (self._new.flow, region.new)):
-            reads = [value for node in nodes for value in flow.reads[node]]
-            sizes = {value for value in flow.activations if value.is_static}
-            sides.append((flow, flow.in_order(nodes + flow.upstream(reads, sizes.__contains__))))
-            for value in flow.inputs_of(sides[-1][1]):
-                seen = None if value.scope.owner else self._seen.get(value.name)
-                shapes = flow.view.shapes
-                inputs.setdefault(value.name, seen or (shapes.dtype(value), shapes.of(value)))
-        stored = (v.stored.data_type for n in region.old for v in n.inputs if v.stored)
-        usual = next(
-            (code for code in stored if code != onnx.TensorProto.INT64), onnx.TensorProto.FLOAT
-        )
-        for rank in _RANKS if any(shape is None for _, shape in inputs.values()) else _RANKS[:1]:
-            types = {
-                name: onnx.helper.make_tensor_type_proto(
-                    usual if dtype is None else onnx.helper.np_dtype_to_tensor_dtype(dtype),
-                    [None] * rank if shape is None else shape,
-                )
-                for name, (dtype, shape) in inputs.items()
-            }
-            old, new = (OnnxSide(flow.extract(n, types, region.outputs)) for flow, n in sides)
-            yield old, new
+
+def _compare_alone(old: OnnxSide, new: OnnxSide, rtol: float | None) -> list[OutputCheck]:
+    generator = InputGenerator(old.flow.view)
+    generator.length = _REGION_LENGTH
+    quiet = Trials(old.flow.model, generator)
+    for trials in (quiet, *quiet.louder()):
+        comparison = Comparison(old, new, trials, rtol)
+        comparison.run_reference()
+        comparison.run_candidate()
+        # Sizes that were made up may not fit together as those of the whole model do.
+        misfits = [c.problem for c in comparison.outputs.values() if "shape" in str(c.problem)]
+        if problems := comparison.problems + misfits:
+            raise UnverifiableError(str(problems[0]))
+        if not any(map(is_flat, comparison.runs[0].expected.values())):
+            break
+    if comparison.allow_for_rounding():
+        raise UnverifiableError("rounding alone changes its results")
+    return list(comparison.outputs.values())

@@ -9,7 +9,6 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import onnx
 
 from renorm_onnx.checking.flow import PASSIVE, Flow
@@ -23,7 +22,7 @@ from renorm_onnx.runtime.pieces import run_in_pieces
 from renorm_onnx.runtime.runner import Runner, open_runner
 from renorm_onnx.runtime.samples import Sample, stride_for
 from renorm_onnx.runtime.session import CPU
-from renorm_onnx.runtime.signature import Feed, inputs_of, is_float
+from renorm_onnx.runtime.signature import Feed, inputs_of, is_float, is_floats
 
 __all__ = ["LoadError", "OnnxSide", "Side", "Trace"]
 
@@ -119,7 +118,7 @@ class OnnxSide:
     def _fitted(self, feed: Mapping[str, Any]) -> Feed:
         """The part of a feed that this model takes, in its own float types."""
         types = {entry.name: entry.dtype for entry in self.inputs if entry.name in feed}
-        floats = {n for n, dtype in types.items() if is_float(dtype) and _is_floats(feed[n])}
+        floats = {n for n, dtype in types.items() if is_float(dtype) and is_floats(feed[n])}
         return {
             n: feed[n].astype(t, copy=False) if n in floats else feed[n] for n, t in types.items()
         }
@@ -134,7 +133,7 @@ class OnnxSide:
         run = self.pieces if draw is None else partial(self.shaken, draw=draw)
         for shown in run(feed, outputs.union(taps), **how):
             trace.outputs.update((name, shown[name]) for name in shown if name in outputs)
-            for name in (name for name in shown if _is_floats(shown[name])):
+            for name in (name for name in shown if is_floats(shown[name])):
                 thinned = shown[name].reshape(-1)[:: stride_for(shown[name].size, size)]
                 trace.inner[name] = Sample(shown[name].shape, widened(thinned.copy()))
         return trace
@@ -156,10 +155,6 @@ class OnnxSide:
             made |= {name: nudged(made[name], draw) for name in rounded & made.keys()}
             yield (shown := {name: value for name, value in made.items() if name in taps})
             made |= shown
-
-
-def _is_floats(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and is_float(value.dtype)
 
 
 def _seeded(proto: onnx.ModelProto) -> onnx.ModelProto:

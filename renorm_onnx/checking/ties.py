@@ -15,7 +15,7 @@ import numpy as np
 from renorm_onnx.checking.measure import Array, scale_of, widened
 from renorm_onnx.checking.running import OnnxSide
 from renorm_onnx.errors import RunError
-from renorm_onnx.runtime.signature import Feed, is_float
+from renorm_onnx.runtime.signature import Feed, is_float, is_floats
 
 __all__ = ["settle_ties"]
 
@@ -23,7 +23,7 @@ _DRAWS = 8  # Each is run with both signs.
 
 
 def settle_ties(
-    candidate: OnnxSide, feed: Feed, expected: Feed, actual: Feed, tolerances: Mapping[str, float]
+    candidate: OnnxSide, tolerances: Mapping[str, float], feed: Feed, expected: Feed, actual: Feed
 ) -> Feed:
     """`actual` with the reference's value wherever a tie decides an output in `tolerances`."""
     flow, settled = candidate.flow, dict(actual)
@@ -58,9 +58,7 @@ def settle_ties(
 
 def _is_rounded(value: Any) -> bool:
     """Whole numbers, such as sizes and masks, carry no rounding error."""
-    if not (isinstance(value, np.ndarray) and is_float(value.dtype)):
-        return False
-    return bool((np.round(widened(value)) != widened(value)).any())
+    return is_floats(value) and bool((np.round(widened(value)) != widened(value)).any())
 
 
 class _Ties:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from renorm_onnx.checking.comparison import Comparison, within_limits
-from renorm_onnx.checking.evidence import idle_layers, why_blind
+from renorm_onnx.checking.evidence import weigh_evidence
 from renorm_onnx.checking.locating import Locator
 from renorm_onnx.checking.result import UnverifiableError, Verification
 from renorm_onnx.checking.running import LoadError, OnnxSide
@@ -142,11 +142,13 @@ def _verdict(
         if not (result and (doubt or idle)):
             break
         try:
-            again = _judge(compare(louder), owners)
+            again, still, unreached = _judge(compare(louder), owners)
         except InputError:  # These inputs do not suit the model; the first verdict stands.
             continue
-        if not (again[0] and again[1]):
-            result, doubt, idle = again
+        if not again or (doubt and not still):
+            result, doubt, idle = replace(again, runs=result.runs + again.runs), still, unreached
+        elif not still:
+            idle = [layer for layer in idle if layer in unreached]
     if result and doubt:
         raise UnverifiableError(doubt)
     if result and idle:
@@ -179,6 +181,4 @@ def _judge(
             )
         first = locator.first_difference()
     result = comparison.result(layers=locator.checks(), first_layer=first)
-    if not result:
-        return result, None, []
-    return result, why_blind(comparison, locator), idle_layers(comparison, locator)
+    return (result, *weigh_evidence(comparison, locator)) if result else (result, None, [])

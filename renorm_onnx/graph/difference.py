@@ -7,16 +7,22 @@ fall into connected regions, bounded by activations that both models have.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from renorm_onnx.graph.dataflow import Dataflow
+from renorm_onnx.graph.dims import Shape
 from renorm_onnx.graph.elements import Node, Scope, Value
+from renorm_onnx.graph.model import Model
 
-__all__ = ["Region", "find_regions"]
+__all__ = ["Outline", "Region", "as_models", "find_regions"]
+
+Outline = tuple[np.dtype[Any] | None, Shape | None]
+_RANKS = (4, 2, 3, 5, 1)
 
 
 @dataclass(eq=False)
@@ -35,6 +41,38 @@ class Region:
 
 def find_regions(old: Dataflow, new: Dataflow) -> list[Region]:
     return list(_Difference(old, new).regions(old.view.scopes[0], new.view.scopes[0]))
+
+
+def as_models(
+    old: Dataflow, new: Dataflow, region: Region, known: Mapping[str, Outline]
+) -> Iterator[tuple[Model, Model]]:
+    """Both versions of a region as models, with the nodes that compute sizes for them.
+
+    `known` has types and shapes of the main graph's tensors; the others are inferred. Where that
+    tells no rank, there is a pair of models for each usual one.
+    """
+    sides, inputs = [], dict[str, Outline]()
+    for flow, nodes in ((old, region.old), (new, region.new)):
+        reads = [value for node in nodes for value in flow.reads[node]]
+        sizing = flow.upstream(reads, {v for v in flow.activations if v.is_static}.__contains__)
+        sides.append(flow.in_order(nodes + sizing))
+        for value in flow.inputs_of(sides[-1]):
+            seen, shapes = None if value.scope.owner else known.get(value.name), flow.view.shapes
+            inputs.setdefault(value.name, seen or (shapes.dtype(value), shapes.of(value)))
+    stored = (v.stored.data_type for node in region.old for v in node.inputs if v.stored)
+    usual = next((code for code in stored if code != TensorProto.INT64), TensorProto.FLOAT)
+    for rank in _RANKS if any(shape is None for _, shape in inputs.values()) else _RANKS[:1]:
+        types = {
+            name: helper.make_tensor_type_proto(
+                usual if dtype is None else helper.np_dtype_to_tensor_dtype(dtype),
+                [None] * rank if shape is None else shape,
+            )
+            for name, (dtype, shape) in inputs.items()
+        }
+        yield (
+            old.extract(sides[0], types, region.outputs),
+            new.extract(sides[1], types, region.outputs),
+        )
 
 
 class _Difference:

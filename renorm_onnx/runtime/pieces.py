@@ -44,7 +44,7 @@ def run_in_pieces(
         editing: Whether later nodes must read what the caller puts in place of a tap.
         at_once: Whether to make one piece of all, with fixed shapes, for a runtime that compiles.
     """
-    nodes = flow.needed_for(taps) if nodes is None else nodes
+    nodes = flow.needed_for(taps) if nodes is None else flow.in_order(nodes)
     readers = Counter(value.name for node in nodes for value in flow.reads[node])
     values, piece, count, room = dict(feed), [], 0, _room(feed)
     for node in nodes:

@@ -13,7 +13,7 @@ from renorm_onnx.errors import InputError
 from renorm_onnx.graph.dims import Shape, shape_of
 from renorm_onnx.graph.model import Model
 
-__all__ = ["Feed", "Input", "Sizes", "inputs_of", "is_float"]
+__all__ = ["Feed", "Input", "Sizes", "inputs_of", "is_float", "is_floats"]
 
 Feed = dict[str, Any]
 # Keys: an input's name or position, with its shape, or a symbolic dimension, with its size.
@@ -23,6 +23,11 @@ Sizes = Mapping[Any, Sequence[int] | int]
 def is_float(dtype: np.dtype[Any]) -> bool:
     """NumPy does not count bfloat16 and the 8-bit floats as floats."""
     return "float" in dtype.name
+
+
+def is_floats(value: Any) -> bool:
+    """Whether `value` is an array of floats."""
+    return isinstance(value, np.ndarray) and is_float(value.dtype)
 
 
 @dataclass(frozen=True)
