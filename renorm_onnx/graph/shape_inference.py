@@ -6,8 +6,9 @@ slow to ask, because it loses sizes that are computed, or because onnxruntime di
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -153,6 +154,21 @@ def _reshape(shapes: Shapes, node: Node) -> Shape | None:
     return tuple(target)
 
 
+def _einsum(shapes: Shapes, node: Node) -> Shape | None:
+    """onnx forgets that the operands broadcast."""
+    equation = node.attribute("equation").decode().replace(" ", "").replace("...", ".")
+    operands, result = equation.split("->")
+    by_label: dict[str, list[Shape | None]] = defaultdict(list)
+    for term, value in zip(operands.split(","), node.inputs, strict=True):
+        if value.shape is None:
+            return None
+        sizes = iter(value.shape)
+        for label in term:
+            count = len(value.shape) - len(term) + 1 if label == "." else 1
+            by_label[label].append(tuple(itertools.islice(sizes, count)))
+    return tuple(size for label in result for size in _broadcast(shapes, by_label[label]) or ())
+
+
 def _expand(shapes: Shapes, node: Node) -> Shape | None:
     sizes = _listed(shapes, node.inputs[1])
     return None if sizes is None else _broadcast(shapes, [node.inputs[0].shape, tuple(sizes)])
@@ -207,6 +223,7 @@ RULES: dict[str, Callable[[Shapes, Node], Shape | None]] = {
     **dict.fromkeys(("Conv", "AveragePool", "LpPool", "MaxPool"), _window),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Concat": _concat,
+    "Einsum": _einsum,
     "Expand": _expand,
     "Reshape": _reshape,
     "Slice": _slice,

@@ -165,8 +165,6 @@ class Shapes:
             for index, output in enumerate(node.outputs):
                 result = results.get(str(index), types[""]).tensor_type
                 shape = shape_of(result)
-                if shape and node.kind == "Einsum":  # onnx forgets that its operands broadcast.
-                    shape = tuple(n if isinstance(n, int) and n > 1 else None for n in shape)
                 sizes = shape and tuple(self.symbol() if n is None else n for n in shape)
                 self._set(output, sizes, numpy_type(result.elem_type))
 

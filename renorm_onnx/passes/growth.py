@@ -18,13 +18,15 @@ from renorm_onnx.passes.layer import Layer, Parameters
 from renorm_onnx.passes.norm import Norm
 from renorm_onnx.passes.quantized import QuantizedWeights
 
-__all__ = ["Growth", "users_of", "version_of"]
+__all__ = ["USED_UP", "Growth", "users_of", "version_of"]
 
 SHARE = 0.01  # Of the model's size, for all folds together.
 # For the copies that one weight could come to have. Unlike what is left of `SHARE`, this does not
 # depend on which folds came first, so a second fold decides the same.
 SHARE_OF_ONE = 0.002
 SPARE_BYTES = 4096  # For a model so small that a share is less.
+# A metadata key on a model that has grown by its share, so that each fold does not take another.
+USED_UP = "ai.renorm.grown"
 
 Version = tuple[tuple[tuple[int, ...], bytes], ...]
 Changes = Mapping[Layer, Parameters | None]  # None for a layer that goes.
@@ -54,9 +56,10 @@ class Growth:
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._spent = 0.0
+        self.is_used_up = False  # Whether earlier folds are why one was refused.
+        was_used_up = any(entry.key == USED_UP for entry in view.source.proto.metadata_props)
+        self._spent = math.inf if was_used_up else 0.0
         self._users: dict[Value, Counter[Version]] = {}
-        self._counts: dict[Value, int] = {}
         self._own_bytes: dict[Value, int] = {}
 
     def price(self, layers: Changes, removed: Iterable[Norm] = ()) -> float:
@@ -74,13 +77,14 @@ class Growth:
                 * (bool(users[version] + change) - bool(users[version]))
                 for version, change in changes.items()
             )
-            if added > 0 and self._exceeds(size * self._counts[source] - stored, SHARE_OF_ONE):
+            if added > 0 and self._exceeds(size * users.total() - stored, SHARE_OF_ONE):
                 return math.inf
             price += added
         return price
 
     def check(self, price: float) -> None:
         if price > 0 and self._exceeds(self._spent + price, SHARE):
+            self.is_used_up |= self._spent < math.inf and not self._exceeds(price, SHARE)
             raise Blocked("the file would grow, as when weights are shared or stored compactly")
 
     def spend(self, price: float, layers: Changes | None = None) -> None:
@@ -118,8 +122,7 @@ class Growth:
             ):
                 continue
             if source not in self._users:
-                self._counts[source] = len(users_of(source)) + source.is_output
-                self._users[source] = Counter({_STORED: self._counts[source]})
+                self._users[source] = Counter({_STORED: len(users_of(source)) + source.is_output})
             _, changes = copies.setdefault(source, (layer.weights.storage.nbytes, Counter()))
             changes[version_of(layer, layer.parameters)] -= 1
             if new is not None:

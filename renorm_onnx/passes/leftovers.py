@@ -130,6 +130,7 @@ def _batch_norm_parameters(state: State, norm: Norm) -> dict[str, Array] | None:
     parts[3] = np.minimum(np.maximum(parts[3] ** 2, limits.smallest), limits.largest / 2)
     # The statistics are rounded first, and gamma and beta make up for it.
     rounded = parts[2:].astype(norm.dtype).astype(np.float64)
+    rounded[0, ~np.isfinite(rounded[0])] = 0
     for mean, variance in (rounded, (0 * scale, 0 * scale + 1)):  # Neutral, if those do not fit.
         gamma, beta = scale * np.sqrt(variance), shift + scale * mean
         with suppress(Blocked):

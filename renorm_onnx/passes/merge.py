@@ -42,13 +42,10 @@ def merge_layers(state: State) -> None:
     """Replace several linear steps by one layer, if that has no more weights and does no more work.
 
     A merge can leave a norm with one reader where it had several, and a fold can join two sums.
-    So the two take turns until one of them finds nothing.
+    So the two take turns until nothing more merges.
     """
     while _merge_all(state):
-        count = len(state.gone)
         propagate(state)
-        if len(state.gone) == count:
-            return
         clean_up(state)
 
 

@@ -20,6 +20,7 @@ from renorm_onnx.op.function import attach_functions, ensure_standard_opset, rem
 from renorm_onnx.passes.account import account
 from renorm_onnx.passes.cleanup import clean_up
 from renorm_onnx.passes.commit import write_layers
+from renorm_onnx.passes.growth import USED_UP
 from renorm_onnx.passes.leftovers import lower_leftovers
 from renorm_onnx.passes.merge import merge_layers
 from renorm_onnx.passes.propagate import propagate
@@ -58,6 +59,8 @@ def _run_passes(model: Model, passes: list[Callable[[State], None]]) -> tuple[Mo
     if view.edited:
         result = inlined.restore_calls(write_back(view))
         _settle_our_domain(result.proto)
+        if state.growth.is_used_up:
+            result.proto.metadata_props.add(key=USED_UP, value="no more copies of weights")
     state.report.nodes = count, len(view.nodes)
     state.report.size = size, result.nbytes if view.edited else size
     return result, state.report

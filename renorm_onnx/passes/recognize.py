@@ -14,7 +14,7 @@ from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.chains import ARITHMETIC, find_chain
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.exactness import Exactness
-from renorm_onnx.passes.guards import LIMITS
+from renorm_onnx.passes.guards import LIMITS, WIDEST
 from renorm_onnx.passes.norm import Norm, Signal
 from renorm_onnx.passes.state import State
 
@@ -133,6 +133,8 @@ def _read(context: Context, node: Node, norm: Norm) -> None:
         raise Blocked("its parameters are not finite, or its sigma is not positive")
     scale = gamma / sigma
     norm.steps, norm.centring = [Affine(np.ones(column), -mean), Affine(scale, beta)], 1
+    if arrays[3].dtype == np.float16 and node.op != INFERENCE:  # It holds no larger variance.
+        sigma = np.where(spread >= LIMITS[arrays[3].dtype].largest / 2, WIDEST, sigma)
     norm.signal = Signal(Affine(scale, beta - mean * scale), mean, sigma)
     norm.channels = channels if channels > 1 else None
     if shape is None:

@@ -71,6 +71,14 @@ def test_a_scale_that_only_a_wide_feature_could_need_is_stored_whole():
     assert renorm_onnx.fold(source, verify=False).model == source
 
 
+def test_a_wide_feature_is_still_wide_to_a_second_fold():
+    body = "a = Div(x, d) n = Norm4(a) y = Gemm(n, w)"
+    tensors = {"d": np.array([1.0, 60000, 1, 1]), "w": normal(4, 8, k=0.01, t=np.float16)}
+    source, feed = sketch(body, dtype=np.float16, x=(64, 4), **tensors)
+    result = judge(source, {"x": (uniform(0, 1, 64, 4) * tensors["d"]).astype(feed["x"].dtype)})
+    assert op_types(result.model)[-1] == "Gemm" and result.report.stayed
+
+
 def tied(norms, width=128):
     body = " ".join(
         f"a{i}=Gemm(h{i},W) n{i}=BatchNormalization(a{i},g{n},b{n},m{n},v{n}) h{i + 1}=Tanh(n{i})"
@@ -103,7 +111,9 @@ def test_many_small_copies_do_not_add_up():
     source = model(
         f"g(float[1,20] h0)=>(float[1,20] h40){{{body}}}", s=uniform(1, 2, 20), **weights
     )
-    assert folded_right(source, h0=normal(1, 20)).ByteSize() < source.ByteSize() + 5000
+    folded = folded_right(source, h0=normal(1, 20))
+    assert folded.ByteSize() < source.ByteSize() + 5000
+    assert not renorm_onnx.fold(folded, verify=False).changed
 
 
 def test_weights_stored_in_float16_are_not_widened():
