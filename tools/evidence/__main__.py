@@ -23,7 +23,7 @@ def table(results: Results, titles: list[str]) -> str:
 
     rows = [["Scenario", *SHOWN, "best tuned", "which is"], ["---"] * (len(SHOWN) + 3)]
     for title in titles:
-        best = max(TUNED, key=lambda norm: mean(results[title, norm]))
+        best = max(SCENARIOS[title].tuned or TUNED, key=lambda norm: mean(results[title, norm]))
         rows.append([title, *(cell(results[title, norm]) for norm in (*SHOWN, best)), best])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -59,11 +59,12 @@ def main(titles: list[str], data: Path, seeds: int, scores: Path, plot_path: Pat
         scores.mkdir(parents=True, exist_ok=True)
         for (title, norm), runs in results.items():
             scenario = SCENARIOS[title]
-            for seed in range(seeds if norm != "frozen" or scenario.is_pretrained else 0):
+            for seed in range(seeds if norm in scenario.norms else 0):
                 if not (path := scores / f"{title} - {norm} - {seed}.txt").exists():
                     path.write_text(str(accuracy(scenario, norm, seed, data)))
                 runs.append(float(path.read_text()))
-            click.echo(f"{title}, {norm}: {np.round(runs, 1)}", err=True)
+            if runs:
+                click.echo(f"{title}, {norm}: {np.round(runs, 1)}", err=True)
         click.echo(table(results, titles))
         if plot_path:
             plot(results, titles, plot_path)

@@ -28,17 +28,24 @@ class Scenario:
     kinds: int | None = None  # Distinct labels in a group; None draws images independently.
     accumulates: bool = False  # Whether each group is a call of its own.
     new_domain: bool = False  # Whether it fine-tunes a BatchNorm network on inverted, faint images.
+    tuned: tuple[str, ...] = ()  # The hand-set layers to try, if not all.
 
     @property
     def is_pretrained(self) -> bool:
         return self.new_domain or self.network == "resnet"
 
     @property
+    def norms(self) -> list[str]:
+        untuned = (n for n in NORMS if n not in TUNED and (n != "frozen" or self.is_pretrained))
+        return [*untuned, *(self.tuned or TUNED)]
+
+    @property
     def calls(self) -> int:
         return self.steps * (self.batch // self.group if self.accumulates else 1)
 
 
-_CNN = Scenario("cnn", 3000, adam=2e-3)
+_CNN = Scenario("cnn", 3000, adam=2e-3, tuned=("for_steps, 0.01", "constant, 0.1"))
+_RESNET = Scenario("resnet", 300, sgd=1e-3, batch=2)
 _SHORT = Scenario("small", 300, sgd=0.05)
 _ONE_LABEL = Scenario("small", 400, adam=3e-3, group=8, kinds=1, accumulates=True)
 SCENARIOS = {
@@ -47,7 +54,8 @@ SCENARIOS = {
     "short run, one label a call": _ONE_LABEL,
     "the same, ten times as long": replace(_ONE_LABEL, steps=4000),
     "BatchNorm checkpoint, new domain": Scenario("small", 150, sgd=0.01, new_domain=True),
-    "pretrained ResNet, batch 2": Scenario("resnet", 300, sgd=1e-3, batch=2),
+    "pretrained ResNet, batch 2": _RESNET,
+    "the same, low learning rate": replace(_RESNET, sgd=2e-4, tuned=("for_steps, 0.01",)),
     "ordinary batches": _CNN,
     "groups of 2": replace(_CNN, group=2),
     "groups of 1": replace(_CNN, group=1),
