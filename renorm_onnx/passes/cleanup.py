@@ -1,11 +1,11 @@
-"""The pass that removes what folds have left without a purpose."""
+"""The passes that tidy up what folds leave behind."""
 
 from __future__ import annotations
 
 from renorm_onnx.passes.guards import LIMITS
 from renorm_onnx.passes.state import State
 
-__all__ = ["clean_up"]
+__all__ = ["clean_up", "shield_outputs"]
 
 
 def clean_up(state: State) -> None:
@@ -30,3 +30,23 @@ def clean_up(state: State) -> None:
             view.remove(second)
             if not (first.outputs[0].is_output or first.outputs[0].outputs):
                 view.remove(first)
+
+
+def shield_outputs(state: State) -> None:
+    """Pass a changed Conv's result through an Identity if it is an output and goes to one Add.
+
+    Otherwise, if the Add's other operand is a Conv too, onnxruntime's optimizer fuses it away.
+    """
+    view = state.view
+    for add in dict.fromkeys(
+        r for n in view.edited if n.kind == "Conv" for r in n.outputs[0].outputs
+    ):
+        convs = [value.producer for value in add.inputs if value.producer]
+        if add.kind != "Add" or [node.kind for node in convs] != ["Conv", "Conv"]:
+            continue
+        for conv in convs:
+            if (y := conv.outputs[0]).is_output and len(y.outputs) == 1 and conv.operand(2):
+                inner = view.new_value(y, "inner")
+                view.set_output(conv, y, inner)
+                view.move_readers(y, inner)
+                view.insert(conv, "Identity", [inner], y, after=True)

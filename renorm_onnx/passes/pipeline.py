@@ -18,7 +18,7 @@ from renorm_onnx.graph.walk import all_nodes, replace_items
 from renorm_onnx.graph.write_back import write_back
 from renorm_onnx.op.function import attach_functions, ensure_standard_opset, remove_functions
 from renorm_onnx.passes.account import account
-from renorm_onnx.passes.cleanup import clean_up
+from renorm_onnx.passes.cleanup import clean_up, shield_outputs
 from renorm_onnx.passes.commit import write_layers
 from renorm_onnx.passes.growth import USED_UP
 from renorm_onnx.passes.leftovers import lower_leftovers
@@ -39,6 +39,7 @@ PASSES = (
     merge_layers,
     write_layers,
     lower_leftovers,
+    shield_outputs,
     account,
 )
 

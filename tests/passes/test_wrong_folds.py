@@ -244,3 +244,14 @@ def test_depth_does_not_decide_what_folds():
     result = folded_right(m, x=normal(2, 3, 6, 6))
     assert BN not in ops(result)
     assert fold(result) == result
+
+
+def test_an_output_between_two_convs_survives_the_optimizer():
+    m = model(
+        """g(float[1,3,4,4] x,float[1,3,4,4] z)=>(float[1,3,4,4] a,float[1,3,4,4] y){
+        n=Sub(x,mu) a=Conv<group=3>(n,A) c=Conv<group=3>(z,B) s=Add(c,a) y=Sub(z,s)}""",
+        mu=normal(3, 1, 1),
+        A=normal(3, 1, 1, 1),
+        B=normal(3, 1, 1, 1),
+    )
+    assert ops(folded_right(m, x=normal(1, 3, 4, 4), z=normal(1, 3, 4, 4)))["Sub"] == 1
