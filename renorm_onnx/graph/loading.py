@@ -95,7 +95,7 @@ def _parse(content: mmap.mmap) -> tuple[onnx.ModelProto, dict[int, Array]]:
         if len(content) <= onnx.checker.MAXIMUM_PROTOBUF:
             skeleton, lifted = lift_weights(content)
             return onnx.ModelProto.FromString(skeleton), lifted
-    except (DecodeError, IndexError) as error:
+    except (DecodeError, LookupError) as error:
         if "MaxDepth" in str(error):
             raise
     return onnx.ModelProto(), {}

@@ -14,6 +14,7 @@ __all__ = ["header", "lift_weights"]
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in a model, a graph and a tensor.
 _WORTH_LIFTING = 1 << 13
 _ALIGNMENT = 64
+_WIDTHS = {1: 8, 5: 4}  # Of the kinds of field that have a fixed one.
 
 
 def header(number: int, size: int) -> bytes:
@@ -28,7 +29,7 @@ def header(number: int, size: int) -> bytes:
 def lift_weights(content: mmap) -> tuple[bytes, dict[int, Array]]:
     """A serialized model less the raw data of its large initializers, and that data by index.
 
-    The data is copied, so it outlasts any change to the file. Damage raises an IndexError.
+    The data is copied, so it outlasts any change to the file. Damage raises a LookupError.
     """
     spans: dict[int, tuple[int, int]] = {}
     indices = iter(range(len(content)))
@@ -63,16 +64,19 @@ def lift_weights(content: mmap) -> tuple[bytes, dict[int, Array]]:
 
 def _fields(content: mmap, at: int, end: int, number: int) -> Iterator[tuple[int, int, int]]:
     """Where each bytes field of this number has its tag, its first byte and its end."""
+    wanted = number << 3 | 2
     while at < end:
-        tag, start = _varint(content, at)
-        if tag & 7 in (1, 5):  # Of fixed width.
-            stop = start + (8 if tag & 7 == 1 else 4)
+        tag, size, start = content[at], content[at + 1], at + 2
+        if (tag | size) & 0x80:  # One of them takes more than a byte.
+            tag, start = _varint(content, at)
+            size, start = (0, start + 1) if tag & 7 in _WIDTHS else _varint(content, start)
+        if (kind := tag & 7) == 2:
+            stop = start + size
         else:
-            value, start = _varint(content, start)
-            stop = start + (value if tag & 7 else 0)
-        if stop > end or tag < 8 or tag & 7 not in (0, 1, 2, 5):
+            stop = start - 1 + _WIDTHS[kind] if kind else start
+        if stop > end or tag < 8:
             raise IndexError("this is no field")
-        if tag == number << 3 | 2:
+        if tag == wanted:
             yield at, start, stop
         at = stop
 
@@ -80,6 +84,8 @@ def _fields(content: mmap, at: int, end: int, number: int) -> Iterator[tuple[int
 def _varint(content: mmap, at: int) -> tuple[int, int]:
     if (value := content[at]) < 0x80:
         return value, at + 1
+    if (high := content[at + 1]) < 0x80:
+        return value & 0x7F | high << 7, at + 2
     value = 0
     for length, byte in enumerate(content[at : at + 10]):
         value |= (byte & 0x7F) << 7 * length

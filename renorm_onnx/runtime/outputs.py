@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from renorm_onnx.files import refuse_overwrite, replacing
+from renorm_onnx.files import replacing
 
-__all__ = ["as_arrays", "refuse_overwrite", "write_npz"]
+__all__ = ["as_arrays", "write_npz"]
 
 
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
