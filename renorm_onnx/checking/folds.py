@@ -33,6 +33,8 @@ __all__ = ["verify_fold"]
 _Checks = dict[str, OutputCheck]
 
 _REGION_LENGTH = 8  # For the free dimensions of a region by itself.
+# These are told no sizes, and treat every sample of a batch alike.
+_PER_SAMPLE = {"Add", "BatchNormalization", "BatchRenorm", "Conv", "Div", "Mul", "Relu", "Sub"}
 
 
 def verify_fold(
@@ -52,7 +54,9 @@ def verify_fold(
         if problem := input_problem(old, new):
             return Verification(old.label, new.label, (), (), problems=(problem,))
         trials, notes = common_trials(old, new, inputs, sizes)
-        whole, regions = Comparison(old, new, trials, rtol), find_regions(old.flow, new.flow)
+        regions = find_regions(old.flow, new.flow)
+        plain = all(node.op in _PER_SAMPLE for r in regions for node in (*r.old, *r.new))
+        whole = Comparison(old, new, replace(trials, batch_matters=not plain), rtol)
         whole.notes += notes
         try:
             _run_whole(whole, old, new)

@@ -50,6 +50,7 @@ class Trials:
     overridable: Collection[str] = ()
     seed: int = 0
     gain: float | None = None
+    batch_matters: bool = True  # If not, a costly model does not run again for the batch alone.
 
     @property
     def origin(self) -> str:
@@ -77,6 +78,12 @@ class Trials:
         shapes, generated = shapes_in(self.generator, first), self.given is None
         flags = sum(getattr(v, "dtype", None) == np.bool_ and v.size == 1 for v in first.values())
         count = 3 if generated and (flags > 1 or self.is_cheap(first)) else 1
+        entries = self.generator.entries
+        is_fixed = all(isinstance(d, int) for e in entries for d in (e.dims or ())[1:])
+        if is_fixed and not (
+            self.batch_matters or flags or self.overridable or self.is_cheap(first)
+        ):
+            return
         batches = [size for size in _BATCHES if size != batch_of(self.generator, shapes)]
         for index, batch in enumerate(batches[:count], 1):
             vary = index == 1 and not (generated and self.sizes)

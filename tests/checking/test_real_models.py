@@ -9,18 +9,26 @@ import torch
 import renorm_onnx
 from renorm_onnx.checking import UnverifiableError
 from renorm_onnx.nn import convert
+from testbed.faults import FAULTS, Case, example, pretrained
 from testbed.networks import NETWORKS
-from tools.benchmarks.verifying import plant_faults
 
 pytestmark = pytest.mark.slow
 
 TEST_DATA = Path("/usr/share/libonnx-testdata")
 
 
-@pytest.mark.parametrize("name", ["ResNet-18", "MobileNetV3-small"])
-def test_a_fault_in_any_layer_is_caught_and_named(name):
-    _, planted, _, caught, named = plant_faults(name)
-    assert int(planted) > 20 and planted == caught == named
+@pytest.mark.parametrize("name", ["ResNet-18", "MobileNetV3-small", "MiniLM"])
+def test_planted_faults_are_caught_and_named(name):
+    case = Case(name)
+    for reference in case.checks:
+        assert case.plant_faults(reference, layers=3) == dict.fromkeys(FAULTS, 3) | {"named": 9}
+
+
+def test_a_pretrained_detector_exports_and_verifies(tmp_path):
+    model, path = pretrained("DETR"), tmp_path / "detr.onnx"
+    assert renorm_onnx.export(model, (example("DETR", 0),), path).verification
+    for seed in range(1, 10):
+        assert (result := renorm_onnx.verify(model, path, (example("DETR", seed),))), result
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

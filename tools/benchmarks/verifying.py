@@ -1,43 +1,42 @@
-"""What verification catches, and what it costs.
+"""What verification catches, how often it cries wolf, and what it costs.
 
-`python -m tools.benchmarks.verifying [NETWORK ...]` plants a fault in each layer in turn.
+`python -m tools.benchmarks.verifying [MODEL ...]` prints the first table's rows as they come.
 """
 
 from __future__ import annotations
 
 import sys
 import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from onnx import numpy_helper
 
 import renorm_onnx
+from renorm_onnx.checking import verify_fold
+from renorm_onnx.graph.loading import load
+from testbed.faults import FAULTS, MODELS, Case
 from testbed.networks import NETWORKS, network_file
 from tools.benchmarks.harness import Table, medians
 
-FAULT = 1.002
-_COLUMNS = ["Network", "Faults planted", "Seen at the output", "Caught", "Layer named"]
+LAYERS, INPUTS = 3, 4
 
 
-def plant_faults(name: str) -> list[str]:
-    """Verify the folded network once for each layer, with that layer's weights off by 0.2%."""
-    original = network_file(name, "op")
-    folded = renorm_onnx.fold(original).model
-    stored = {tensor.name: tensor for tensor in folded.graph.initializer}
-    layers = [node for node in folded.graph.node if node.op_type in ("Conv", "Gemm")]
-    at_output = caught = named = 0
-    for layer in layers:
-        tensor = stored[layer.input[1]]
-        weights = numpy_helper.to_array(tensor)
-        tensor.raw_data = (weights * np.float32(FAULT)).tobytes()
-        result = renorm_onnx.verify(original, folded)
-        tensor.raw_data = weights.tobytes()
-        at_output += not all(output.passed for output in result.outputs)
-        caught += not result
-        named += result.first_layer is not None and result.first_layer.name == layer.name
-    return [name, *map(str, (len(layers), at_output, caught, named))]
+def _verdicts(name: str) -> Iterator[list[str]]:
+    case = Case(name)
+    for reference in case.checks:
+        caught = case.plant_faults(reference, LAYERS)
+        sound = [case.verdict(reference, seed) for seed in range(INPUTS)]
+        alarms = sum(result is not None and not result for result in sound)
+        yield [
+            name,
+            reference,
+            *(f"{caught[fault]}/{LAYERS}" for fault in FAULTS),
+            f"{caught['named']}/{LAYERS * len(FAULTS)}",
+            f"{alarms}/{INPUTS}",
+            f"{sum(result is None for result in sound)}/{INPUTS}",
+        ]
 
 
 def _outputs_only(reference: Path, candidate: Path) -> None:
@@ -51,44 +50,48 @@ def _outputs_only(reference: Path, candidate: Path) -> None:
         np.testing.assert_allclose(got, want, atol=1e-3)
 
 
+def _by_region(reference: Path, candidate: Path) -> None:
+    verify_fold(load(reference), load(candidate))
+
+
 def _cost(name: str, folded: Path) -> list[str]:
     original = network_file(name, "op")
-    result = renorm_onnx.fold(original, folded).verification
-    assert result is not None
-    jobs = {"ours": renorm_onnx.verify, "plain": _outputs_only}
+    renorm_onnx.fold(original, folded, verify=False)
+    jobs = {"plain": _outputs_only, "verify": renorm_onnx.verify, "fold": _by_region}
     seconds = medians({k: partial(job, original, folded) for k, job in jobs.items()}, 3, warmup=0)
-    return [
-        name,
-        f"{result.max_error:.1e}",
-        str(len(result.layers)),
-        f"{seconds['ours']:.2f}",
-        f"{seconds['plain']:.2f}",
-        f"{seconds['ours'] / seconds['plain']:.2f}x",
-    ]
+    return [name, *(f"{seconds[job] / seconds['plain']:.1f}x" for job in ("verify", "fold"))]
+
+
+def verdicts_table(rows: list[list[str]]) -> Table:
+    return Table(
+        "Planted faults and false alarms",
+        "Pretrained models, exported and folded. In the first, the middle and the last layer in "
+        "turn: all weights times 1.002; one bias moved by a tenth of the largest; the weights of "
+        "two output channels swapped. A fault counts as caught only on a mismatch. The last two "
+        f'columns are for the sound file on {INPUTS} random inputs. "By region" is `fold`\'s check.',
+        ["Model", "Reference", *FAULTS, "Layer named", "False alarms", "Inconclusive"],
+        rows,
+    )
+
+
+def cost_table() -> Table:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [_cost(name, Path(folder, "folded.onnx")) for name in NETWORKS]
+    return Table(
+        "The cost of verifying",
+        "Time for a folded network on generated 224x224 inputs, as a multiple of a check that "
+        "opens two plain onnxruntime sessions and compares only their outputs, at batch 1 and 2. "
+        "Medians of 3 interleaved rounds.",
+        ["Network", "`verify`", "`fold`'s check"],
+        rows,
+    )
 
 
 def run() -> list[Table]:
-    with tempfile.TemporaryDirectory() as folder:
-        costs = [_cost(name, Path(folder, "folded.onnx")) for name in NETWORKS]
-    return [
-        Table(
-            "Verifying a folded network",
-            "`verify(original, folded)` on generated 224x224 inputs at batch 1 and 2, beside two "
-            "plain onnxruntime sessions that compare only the outputs. Medians of 3.",
-            ["Network", "Output error", "Inner tensors", "verify, s", "Outputs only, s", "Ratio"],
-            costs,
-        ),
-        Table(
-            "Planted faults",
-            "Each Conv and Gemm of the folded network in turn has its weights multiplied by 1.002. "
-            "`python -m tools.benchmarks.verifying` does this for all five networks.",
-            _COLUMNS,
-            [plant_faults(name) for name in ("ResNet-18", "MobileNetV3-small")],
-        ),
-    ]
+    return [verdicts_table([row for name in MODELS for row in _verdicts(name)]), cost_table()]
 
 
 if __name__ == "__main__":
-    print(*_COLUMNS, sep=" | ")
-    for network in sys.argv[1:] or NETWORKS:
-        print(*plant_faults(network), sep=" | ", flush=True)
+    for model in sys.argv[1:] or MODELS:
+        for row in _verdicts(model):
+            print(*row, sep=" | ", flush=True)
