@@ -154,6 +154,22 @@ def _reshape(shapes: Shapes, node: Node) -> Shape | None:
     return tuple(target)
 
 
+def _reduce(shapes: Shapes, node: Node) -> Shape | None:
+    given, x = node.operand(1), node.inputs[0].shape
+    axes: Any = _listed(shapes, given) if given else node.attribute("axes", [])
+    if x is None or (not axes and node.attribute("noop_with_empty_axes")):
+        return None if axes is None else x
+    if node.op.startswith("Global"):
+        axes = range(2, len(x))
+    elif axes is None or not all(isinstance(axis, int) for axis in axes):
+        return tuple(shapes.symbol() for _ in x) if node.attribute("keepdims", 1) else None
+    reduced, keeps = (
+        {axis % len(x) for axis in axes or range(len(x))},
+        node.attribute("keepdims", 1),
+    )
+    return tuple(1 if i in reduced else n for i, n in enumerate(x) if keeps or i not in reduced)
+
+
 def _einsum(shapes: Shapes, node: Node) -> Shape | None:
     """onnx forgets that the operands broadcast."""
     equation = node.attribute("equation").decode().replace(" ", "").replace("...", ".")
@@ -222,6 +238,7 @@ RULES: dict[str, Callable[[Shapes, Node], Shape | None]] = {
     **dict.fromkeys(_BROADCASTING, lambda s, node: _broadcast(s, [v.shape for v in node.inputs])),
     **dict.fromkeys(("Conv", "AveragePool", "LpPool", "MaxPool"), _window),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
+    **dict.fromkeys(("GlobalAveragePool", "ReduceMean"), _reduce),
     "Concat": _concat,
     "Einsum": _einsum,
     "Expand": _expand,

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto
 
-from renorm_onnx.graph.dims import Shape, shape_of
+from renorm_onnx.graph.dims import shape_of
 from renorm_onnx.graph.elements import Scope, Value
 from renorm_onnx.graph.model import INLINE_ELEMENTS, Model
 from renorm_onnx.graph.view import View
@@ -38,15 +38,17 @@ def write_back(view: View) -> Model:
 
 def _has_stale_annotations(view: View) -> bool:
     """onnxruntime shares buffers by them, so after any edit a stale one can break a run."""
-    parsed: dict[bytes, Shape | None] = {}  # Few of them differ, and parsing is slow.
+    sound: set[object] = set()  # Few of them differ, and parsing is slow.
     for scope in view.scopes:
         for info in scope.proto.value_info[:]:
             value = scope.values.get(info.name)
-            if value is not None and value.producer is not None and not value.is_static:
-                if (key := info.type.SerializeToString()) not in parsed:
-                    parsed[key] = shape_of(info.type.tensor_type)
-                if (shape := parsed[key]) is not None and view.shapes.is_stale(value, shape):
+            if value is None or value.producer is None or value.is_static:
+                continue
+            if (key := (info.type.SerializeToString(), view.shapes.of(value))) not in sound:
+                declared = shape_of(info.type.tensor_type)
+                if declared is not None and view.shapes.is_stale(value, declared):
                     return True
+                sound.add(key)
     return False
 
 

@@ -6,10 +6,11 @@ scale follows. The guards need that mean; neighbouring norms merge later if it i
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,11 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
     return array if array.size == max(array.shape, default=1) else None
 
 
+@lru_cache(maxsize=64)
+def _ones_and_zeros(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    return np.ones(shape), np.zeros(shape)
+
+
 def _step(context: Context, node: Node) -> _Step | None:
     if node.kind not in ARITHMETIC or len(node.inputs) != 2 or len(node.outputs) != 1:
         return None
@@ -85,13 +91,13 @@ def _step(context: Context, node: Node) -> _Step | None:
     if stored is None:
         return None
     constant = stored.astype(np.float64)
+    ones, zeros = _ones_and_zeros(constant.shape)
     if node.op in ("Mul", "Div"):
-        affine = Affine(constant if node.op == "Mul" else 1 / constant, np.zeros(constant.shape))
+        affine = Affine(constant if node.op == "Mul" else 1 / constant, zeros)
     elif node.op == "Add":
-        affine = Affine(np.ones(constant.shape), constant)
+        affine = Affine(ones, constant)
     else:
-        sign = np.full(constant.shape, -1.0 if first else 1.0)
-        affine = Affine(sign, -sign * constant)
+        affine = Affine(-ones, constant) if first else Affine(ones, -constant)
     return _Step(node, affine, int(first), stored.dtype, fused_into(node, not affine.axes))
 
 
@@ -141,10 +147,10 @@ def _centring(steps: list[_Step]) -> int:
 
 
 def _signal(steps: list[_Step], centring: int) -> Signal:
-    affine = reduce(Affine.then, (step.affine for step in steps))
+    maps = list(itertools.accumulate((step.affine for step in steps), Affine.then))
+    affine, before = maps[-1], maps[centring - 1]
     if not centring:
         return Signal.assumed(affine)
-    before = reduce(Affine.then, (step.affine for step in steps[:centring]))
     scales = [step for step in steps[centring:] if step.scales]
     if divisions := [step.affine.scale for step in scales if step.node.op == "Div"]:
         gain = np.abs(reduce(np.multiply, divisions))
@@ -152,7 +158,8 @@ def _signal(steps: list[_Step], centring: int) -> Signal:
         factors = [step.affine.scale for step in scales]
         gain = np.maximum(np.abs(factors[0]), np.abs(reduce(np.multiply, factors)))
     gain = gain * np.abs(before.scale)
-    live = gain > 0
+    if (live := gain > 0).all():
+        return Signal(affine, -before.shift / before.scale, 1 / gain)
     return Signal(
         affine, np.where(live, -before.shift / before.scale, 0), np.where(live, 1 / gain, 1)
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from renorm_onnx.graph.dims import Shape
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array
@@ -17,6 +19,7 @@ class Context:
     def __init__(self, view: View) -> None:
         self.view, self.shapes, self.constants = view, view.shapes, view.constants
         self.kinds = {node.kind for node in view.nodes}  # Of the source.
+        self.places: dict[Node, list[tuple[Any, ...]]] = {}  # Where each Concat puts its parts.
 
     def shape(self, value: Value) -> Shape:
         shape = self.shapes.of(value)

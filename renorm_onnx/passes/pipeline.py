@@ -53,7 +53,7 @@ def fold_model(model: Model, *, merge: bool = True) -> tuple[Model, Report]:
 
 def _run_passes(model: Model, passes: list[Callable[[State], None]]) -> tuple[Model, Report]:
     inlined = Inlined(model, keep=DOMAIN)
-    view, result, size = View(inlined.model), model, model.nbytes
+    view, result = View(inlined.model), model
     state, count = State(view, Report()), len(view.nodes)
     for run in passes:
         run(state)
@@ -63,7 +63,11 @@ def _run_passes(model: Model, passes: list[Callable[[State], None]]) -> tuple[Mo
         if state.growth.is_used_up:
             result.proto.metadata_props.add(key=USED_UP, value="no more copies of weights")
     state.report.nodes = count, len(view.nodes)
-    state.report.size = size, result.nbytes if view.edited else size
+    # `Model.nbytes` would walk over every tensor.
+    stubs = (value.stored for value in view.unused if value.stored and value.stored.data_location)
+    dropped = sum(view.model.storage(stub).nbytes for stub in stubs)
+    before, after = (m.proto.ByteSize() + sum(s.nbytes for s in m.stored) for m in (model, result))
+    state.report.size = before, after - dropped
     return result, state.report
 
 

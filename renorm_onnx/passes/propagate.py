@@ -11,7 +11,7 @@ from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.commit import commit
 from renorm_onnx.passes.leftovers import set_mean_apart
 from renorm_onnx.passes.norm import Norm
-from renorm_onnx.passes.plan import Plan, check_gain
+from renorm_onnx.passes.plan import Plan
 from renorm_onnx.passes.search import Planner, TooFar
 from renorm_onnx.passes.state import State
 
@@ -56,24 +56,18 @@ class _Propagation:
     def _plan(self, norm: Norm) -> Plan | None:
         """Upstream first, but a plan that spares other readers the inverse is better."""
         self.planner.seen = set()
-        plans, obstacles, is_far = [], {}, False
+        results: dict[bool, Plan | Blocked] = {}
         for upstream in (True, False):
-            try:
-                plan = self.planner.plan(norm, norm.signal, upstream)
-                check_gain(self.state, plan)
-                if not plan.undone_by:
-                    return plan
-                plans.append(plan)
-            except Blocked as blocked:
-                obstacles[upstream] = blocked.with_traceback(None)
-            except TooFar:
-                is_far = True
-        if plans:
-            return plans[0]
-        if False in obstacles and obstacles[False].by_shift:
-            with suppress(Blocked):
-                return self._plan_in_parts(norm)
-        if is_far:
+            with suppress(TooFar):
+                result = results[upstream] = self.planner.plan(norm, norm.signal, upstream)
+                if isinstance(result, Plan) and not result.undone_by:
+                    return result
+        if plan := next((each for each in results.values() if isinstance(each, Plan)), None):
+            return plan
+        obstacles = {side: why for side, why in results.items() if isinstance(why, Blocked)}
+        if False in obstacles and obstacles[False].by_shift and (plan := self._plan_in_parts(norm)):
+            return plan
+        if len(obstacles) < 2:
             raise TooFar
         if set_mean_apart(self.state, norm):
             return self._plan(norm)
@@ -83,17 +77,20 @@ class _Propagation:
             self._waiting[value].append(norm)
         return None
 
-    def _plan_in_parts(self, norm: Norm) -> Plan:
+    def _plan_in_parts(self, norm: Norm) -> Plan | None:
         """s x + t = s (x + t / s): the scale goes downstream, and the shift upstream.
 
         This folds `norm → Relu → Conv` on a residual stream without rescaling the stream.
         """
         if not (norm.signal.affine.has_scale and norm.signal.affine.scale.all()):
-            raise Blocked("it has no scale to part from its shift")
+            return None
         shift, scale = norm.signal.in_parts()
-        guards.check_cancellation(norm.signal, norm.dtype)
-        guards.check_inverse(shift, norm.dtype)  # The stream's next step will have to undo it.
-        shifted = self.planner.plan(norm, shift, upstream=True)
-        plan = self.planner.plan(norm, scale, upstream=False, earlier=shifted)
-        check_gain(self.state, plan)
-        return plan
+        try:
+            guards.check_inverse(shift, norm.dtype)  # The stream's next step will have to undo it.
+            guards.check_cancellation(norm.signal, norm.dtype)
+        except Blocked:
+            return None
+        plan = self.planner.plan(norm, shift, upstream=True)
+        if isinstance(plan, Plan):
+            plan = self.planner.plan(norm, scale, upstream=False, earlier=plan)
+        return plan if isinstance(plan, Plan) else None

@@ -19,7 +19,7 @@ from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.growth import users_of
 from renorm_onnx.passes.layer import Layer
 from renorm_onnx.passes.norm import Norm, Signal
-from renorm_onnx.passes.plan import End, Move, Plan, vet
+from renorm_onnx.passes.plan import End, Move, Plan, check_gain, vet
 from renorm_onnx.passes.rules import absorb, cross, join
 from renorm_onnx.passes.state import State
 
@@ -27,6 +27,7 @@ __all__ = ["Planner", "TooFar"]
 
 NEARBY = 40  # Edges. A search that follows more is put off until the nearby folds are done.
 _VERY_FAR = 2000
+_PARTING = ("Concat", "Slice", "Split")
 _SHARINGS = 3
 
 
@@ -45,8 +46,10 @@ class Planner:
         self.dead_ends: dict[tuple[bool, ...], dict[Value, Blocked]] = {}
         self.without_twins: set[Value] = set()
 
-    def plan(self, norm: Norm, signal: Signal, upstream: bool, earlier: Plan | None = None) -> Plan:
-        """A plan that takes `signal` out of `norm`, or `Blocked` with the first obstacle."""
+    def plan(
+        self, norm: Norm, signal: Signal, upstream: bool, earlier: Plan | None = None
+    ) -> Plan | Blocked:
+        """A plan that takes `signal` out of `norm`, or the first obstacle."""
         obstacle, sharing, recruits, dead_ends = None, 0, True, {}
         if self.goes_far:
             affine = signal.affine
@@ -59,8 +62,12 @@ class Planner:
             )
             try:
                 search.run()
-                return vet(self.state, move, earlier or Plan())
+                plan = vet(self.state, move, earlier or Plan())
+                check_gain(self.state, plan)
+                return plan
             except Blocked as blocked:
+                # A traceback would keep the whole search in memory.
+                blocked.__traceback__ = blocked.__context__ = None
                 obstacle = obstacle or blocked
                 if len(move.carried) > 1:
                     recruits = False
@@ -69,8 +76,8 @@ class Planner:
                 ):
                     sharing += 1
                 else:
-                    dead_ends.update(dict.fromkeys(search.dead_end(), obstacle))
-                    raise obstacle from None
+                    dead_ends.update(dict.fromkeys(search.dead_end(), blocked))
+                    return obstacle
             finally:
                 self.seen.update(move.maps)
 
@@ -95,6 +102,7 @@ class _Search:
         self.sharing, self.recruits, self.dead_ends = sharing, recruits, dead_ends
         self.norm, self.signal = next(iter(move.carried.items()))
         self.edges = 0
+        self.refused: Node | None = None  # The operator that would not let a map cross, if any.
         self.had_choice = self.stopped_shift = self.inverts = False
         self.queued: set[Node] = set()
         self.ticks = itertools.count()  # Breaks ties in the queue.
@@ -112,12 +120,15 @@ class _Search:
 
     def dead_end(self) -> list[Value]:
         """After a failure, the tensors that other searches of this kind need not follow."""
-        # Where channels part ways, an obstacle to some is none to others. Only great length
-        # justifies the risk of missing a fold there.
-        parts = any(node.kind in ("Concat", "Slice", "Split") for node in self.move.crossed)
-        if self.edges <= (_VERY_FAR if parts else NEARBY):
-            return []
-        return [value for value, affine in self.move.maps.items() if affine is not IDENTITY]
+        maps, suspects = self.move.maps, list(self.move.maps)
+        # Where channels part ways, an obstacle to some is none to others. Short of great length,
+        # only those that run into it count.
+        if any(node.kind in _PARTING for node in self.move.crossed) and self.edges <= _VERY_FAR:
+            suspects = self.refused.inputs[:1] if self.refused else []
+            joins = [v.producer for v in suspects if v.producer and v.producer.kind == "Concat"]
+            suspects += joins[0].inputs if joins else ()
+        changed = [value for value in suspects if maps.get(value, IDENTITY) is not IDENTITY]
+        return changed if self.edges > NEARBY else []
 
     def _follow(self, edges: int) -> None:
         self.edges += edges
@@ -233,7 +244,9 @@ class _Search:
         affine = maps[near]
         if not affine.is_identity:
             crossing = cross.Crossing(self.state.context, node, affine, forward=near is x)
+            self.refused = node
             affine = cross.RULES[node.kind](crossing)
+            self.refused = None
         return [(near, maps[near]), (far, IDENTITY if affine.is_identity else affine)]
 
     def _recruit_branches(self, concat: Node) -> None:

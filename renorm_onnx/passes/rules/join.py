@@ -64,19 +64,24 @@ def concatenate(j: Junction) -> Assignments:
 
 def _places(j: Junction, parts: Sequence[Value], axis: int) -> list[tuple[Any, ...]]:
     """The index of each part in the whole."""
-    ends = itertools.accumulate([j.context.size(part, axis) for part in parts], initial=0)
-    rest = (slice(None),) * (-axis - 1)
-    return [(..., slice(start, end), *rest) for start, end in itertools.pairwise(ends)]
+    if (places := j.context.places.get(j.node)) is None:
+        ends = itertools.accumulate((j.context.size(part, axis) for part in parts), initial=0)
+        rest = (slice(None),) * (-axis - 1)
+        places = [(..., slice(start, end), *rest) for start, end in itertools.pairwise(ends)]
+    return j.context.places.setdefault(j.node, places)
 
 
 def _joined(j: Junction, parts: Sequence[Value], axis: int) -> Affine:
-    maps, places = [j.maps.get(part, IDENTITY) for part in parts], _places(j, parts, axis)
-    shapes = {j.maps[part].scale.shape for part in parts if part in j.maps}
+    places = _places(j, parts, axis)
+    known = [
+        (j.maps[part], place) for part, place in zip(parts, places, strict=True) if part in j.maps
+    ]
+    shapes = {affine.scale.shape for affine, _ in known}
     rank = max(-axis, *map(len, shapes))
     shape = [max(sizes) for sizes in zip(*(((1,) * rank + s)[-rank:] for s in shapes), strict=True)]
     shape[axis] = places[-1][1].stop
     joined = Affine(np.ones(shape), np.zeros(shape))
-    for affine, place in zip(maps, places, strict=True):
+    for affine, place in known:
         if affine is not IDENTITY:
             joined.scale[place], joined.shift[place] = affine.scale, affine.shift
     return joined
