@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from renorm_onnx.graph.storage import numpy_type
 if TYPE_CHECKING:
     from renorm_onnx.graph.shapes import Shapes
 
-__all__ = ["KEEP_SHAPE", "NORMS", "RULES", "demanded_by", "product", "window_pads"]
+__all__ = ["KEEP_SHAPE", "NORMS", "RULES", "demanded_by", "einsum_terms", "product", "window_pads"]
 
 NORMS = {"BatchNormalization", f"{DOMAIN}::{INFERENCE}", f"{DOMAIN}::{TRAINING}"}
 KEEP_SHAPE = NORMS | {
@@ -170,19 +170,28 @@ def _reduce(shapes: Shapes, node: Node) -> Shape | None:
     return tuple(1 if i in reduced else n for i, n in enumerate(x) if keeps or i not in reduced)
 
 
+def einsum_terms(node: Node, ranks: Sequence[int]) -> list[str]:
+    """The labels of each operand's axes and then of the result's, with no ellipsis left."""
+    operands, arrow, result = node.attribute("equation").decode().replace(" ", "").partition("->")
+    given = operands.split(",")
+    widths = [rank - len(term.replace("...", "")) for term, rank in zip(given, ranks, strict=True)]
+    if not arrow:
+        result = "..." + "".join(
+            sorted(c for c in operands if c.isalpha() and operands.count(c) == 1)
+        )
+    pairs = zip([*given, result], [*widths, max(widths)], strict=True)
+    return [term.replace("...", "9876543210"[10 - width :]) for term, width in pairs]
+
+
 def _einsum(shapes: Shapes, node: Node) -> Shape | None:
     """onnx forgets that the operands broadcast."""
-    equation = node.attribute("equation").decode().replace(" ", "").replace("...", ".")
-    operands, result = equation.split("->")
-    by_label: dict[str, list[Shape | None]] = defaultdict(list)
-    for term, value in zip(operands.split(","), node.inputs, strict=True):
-        if value.shape is None:
-            return None
-        sizes = iter(value.shape)
-        for label in term:
-            count = len(value.shape) - len(term) + 1 if label == "." else 1
-            by_label[label].append(tuple(itertools.islice(sizes, count)))
-    return tuple(size for label in result for size in _broadcast(shapes, by_label[label]) or ())
+    operands = [value.shape for value in node.inputs if value.shape is not None]
+    if len(operands) < len(node.inputs):
+        return None
+    *terms, result = einsum_terms(node, list(map(len, operands)))
+    sizes = list(zip("".join(terms), itertools.chain(*operands), strict=True))
+    columns = (_broadcast(shapes, [(n,) for c, n in sizes if c == label]) for label in result)
+    return tuple(size for column in columns for size in column or ())
 
 
 def _expand(shapes: Shapes, node: Node) -> Shape | None:

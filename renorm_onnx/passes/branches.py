@@ -20,9 +20,10 @@ from renorm_onnx.passes.norm import Norm
 from renorm_onnx.passes.quantized import QuantizedWeights
 from renorm_onnx.passes.state import State
 
-__all__ = ["LAYERS", "Branch", "Step", "read_branch", "steps_before"]
+__all__ = ["LAYERS", "WEIGHTLESS", "Branch", "Step", "read_branch", "steps_before"]
 
 LAYERS = ("Conv", "Gemm", "MatMul")
+WEIGHTLESS = ("AveragePool", "Cast", "CastLike", "Dropout", "Identity", "Pad")
 _LONGEST = 8  # Steps. Layers in a longer row merge two at a time.
 
 Step = Layer | Norm | Node
@@ -87,7 +88,7 @@ def _step(state: State, node: Node) -> Step | None:
                 _is_inner(state, n.outputs[0]) for n in norm.nodes[:-1]
             )
             return norm if is_whole and not (norm.obstacle or norm.subtraction) else None
-        if node.kind in ("AveragePool", "Identity", "Pad") and not node.outputs[0].is_static:
+        if node.kind in WEIGHTLESS and not node.outputs[0].is_static:
             return node
         if state.layers.biases.get(node, node).kind in LAYERS and (layer := state.layers.at(node)):
             is_whole = layer.y is node.outputs[0] and (
@@ -110,9 +111,9 @@ def read_branch(state: State, steps: Sequence[Step], like: Layer, channels: int)
         piece, channels = None, footprints[-1].outputs
         with suppress(Blocked, ValueError, IndexError):
             if isinstance(step, Layer):
-                piece = _layer(state, step, rank) if step.dtype == like.dtype else None
+                piece = _layer(state, step, like, rank) if step.dtype == like.dtype else None
             elif isinstance(step, Norm):
-                if vectors := step.signal.affine.along(-1 - rank, channels):
+                if vectors := step.signal.affine.along(like.outputs.axes[-1], channels):
                     piece = _scaling(channels, rank, vectors.scale, vectors.shift)
             else:
                 piece = _weightless(state, step, channels, rank)
@@ -161,7 +162,10 @@ def _window(state: State, node: Node, channels: Sequence[int], sizes: Sequence[i
 
 
 def _weightless(state: State, node: Node, channels: int, rank: int) -> _Piece | None:
-    if node.kind == "Identity":
+    is_off = (
+        node.kind == "Dropout" and len(node.outputs) == 1 and not state.context.argument(node, 2)
+    )
+    if is_off or state.context.changes_nothing(node):
         return _scaling(channels, rank)
     if node.kind == "AveragePool" and len(sizes := node.attribute("kernel_shape")) == rank:
         footprint = _window(state, node, [channels] * 3, sizes)
@@ -183,8 +187,8 @@ def _weightless(state: State, node: Node, channels: int, rank: int) -> _Piece | 
     )
 
 
-def _layer(state: State, layer: Layer, rank: int) -> _Piece | None:
-    weights, (bias, scales), axes = layer.weights, layer.parameters, (-1 - rank,)
+def _layer(state: State, layer: Layer, like: Layer, rank: int) -> _Piece | None:
+    weights, (bias, scales), axes = layer.weights, layer.parameters, like.outputs.axes[-1:]
     is_conv = layer.node.kind == "Conv"
     if (
         not layer.inputs

@@ -140,8 +140,8 @@ class Exactness:
 
 def _looks_trained(values: Array) -> bool:
     """People pick round numbers, tiny ones, or one number throughout. Training does not."""
-    sixteenths = values * 16
-    odd = np.count_nonzero(np.abs(sixteenths - np.round(sixteenths)) > 1e-4)
+    gaps = [np.abs(scaled - np.round(scaled)) for scaled in (values * 16, values * 1000)]
+    odd = np.count_nonzero(np.minimum(*gaps) > 0.002)
     return bool(
         2 * odd > values.size
         and (np.abs(values).max() > _TINY if values.size == 1 else np.ptp(values) > 0)

@@ -14,7 +14,7 @@ from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes import guards
 from renorm_onnx.passes.blocked import Blocked
-from renorm_onnx.passes.branches import LAYERS, Branch, Step, read_branch, steps_before
+from renorm_onnx.passes.branches import LAYERS, WEIGHTLESS, Branch, Step, read_branch, steps_before
 from renorm_onnx.passes.cleanup import clean_up
 from renorm_onnx.passes.layer import Layer
 from renorm_onnx.passes.linear import Footprint, Linear, add_footprints
@@ -72,11 +72,15 @@ def _is_sum(state: State, node: Node | None) -> bool:
 def _merge_row(state: State, y: Value) -> None:
     """Merge the layer that makes `y` with those before it, for as long as that pays."""
     node = y.producer
-    before = node and state.layers.biases.get(node, node).inputs[0].producer
-    if not before or not (
-        before.kind in (*LAYERS, "AveragePool", "Identity", "Pad")
-        or before in state.norm_at
-        or before in state.layers.biases
+    operands = state.layers.biases.get(node, node).inputs[:2] if node else ()
+    if not any(
+        (before := value.producer)
+        and (
+            before.kind in LAYERS + WEIGHTLESS
+            or before in state.norm_at
+            or before in state.layers.biases
+        )
+        for value in operands
     ):
         return  # As for nearly every layer, which is then not read at all.
     _, steps = steps_before(state, y)
@@ -217,7 +221,8 @@ def _write(
     layers = [layer for term in terms for layer in term.branch.layers]
     main = max(layers, key=lambda layer: math.prod(layer.weights.layout))
     kinds = {layer.node.kind for layer in layers}
-    kind = next(kind for kind in LAYERS if kind in kinds)
+    is_left = "Conv" not in kinds and main.outputs.axes == (-2,)  # As in W x.
+    kind = "MatMul" if is_left else next(kind for kind in LAYERS if kind in kinds)
     nodes = list(sums)
     for step in (step for term in terms for step in term.branch.steps):
         if isinstance(step, Norm):
@@ -236,9 +241,10 @@ def _write(
         )
 
     matrix = result.weights.reshape(footprint.outputs, *result.weights.shape[2:])
-    inputs = [x, constant("weights", matrix.T if kind == "MatMul" else matrix)]
+    weights = constant("weights", matrix.T if kind == "MatMul" and not is_left else matrix)
+    inputs = [weights, x] if is_left else [x, weights]
     bias = (
-        [constant("bias", result.bias)]
+        [constant("bias", result.bias[:, None] if is_left else result.bias)]
         if footprint.has_bias or (kind == "Gemm" and view.opset < 11)
         else []
     )

@@ -89,8 +89,11 @@ def vet(state: State, move: Move, earlier: Plan) -> Plan:
             guards.check_inverse(signal, dtype)
         elif least is not None:
             guards.check_rescaling(signal, dtype, least)
-    if dtype == np.float16 and not move.upstream and kinds & _ADDING and faintest() < 1:
-        raise Blocked("its scale may be what keeps a sum in the range of float16")
+    if dtype == np.float16 and kinds & _ADDING:
+        # Statistics vouch for the size of a sum that a norm reads. Nothing does for a later one.
+        grows = (s.is_assumed and np.abs(s.affine.scale).max() > 1 for s in signals)
+        if any(grows) if move.upstream else faintest() < 1:
+            raise Blocked("the terms of a sum would grow, and could leave the range of float16")
     has_shift = any(signal.affine.has_shift for signal in signals)
     for each in move.carried if move.upstream else ():
         state.exactness.check(each.y, has_shift)

@@ -53,6 +53,11 @@ FOLDS = {
         SEQUENCE | {"w": (4, 3, 2)},
         ["Einsum", "Add"],
     ),
+    "Einsum with an ellipsis last, and no result": (
+        'a = Einsum<equation = "i...,ij">(x, w) y = Mul(a, s)',
+        {"x": (3, 2), "w": (3, 4), "s": (4,)},
+        ["Einsum"],
+    ),
     "LayerNormalization": (
         f"a = LayerNormalization(x, w) {OUT}",
         {"x": (2, 3), "w": (3,), "s": (3,)},

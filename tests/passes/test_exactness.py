@@ -16,6 +16,7 @@ TENSORS = {
     "one": np.array(1.0),
     "eps": np.array(1e-3),
     "root": np.array(-0.5),
+    "tenths": np.array([0.2, 0.1, 0.3]),
     "cells": np.array([25.0, 25, 10]),
 }
 SENSITIVE = {
@@ -61,6 +62,7 @@ def test_what_training_has_rounded_folds(start, op):
         "a = Add(x, one) m = MatMul(a, w) e = Add(m, eps) y = Log(e)",
         "a = Sub(x, b) m = Gemm(a, w) r = Abs(m) y = Sqrt(r)",
         "n = Norm3(x) m = Max(n, one) a = Sub(m, cells) d = Div(a, cells) y = Floor(d)",
+        "a = Sub(x, cells) d = Div(a, cells) e = Add(d, tenths) y = Floor(e)",
         "m = Gemm(x, ones) s = Add(m, x) y = Floor(s)",
         """a = Gemm(x, ones) d = Div(a, nine)
             flag = Constant<value = bool {1}>() y = If(flag) <

@@ -33,6 +33,12 @@ LIMITS = {
         1.5,
         0.5,
     ),
+    "scale after a sum": (
+        "a = Gemm(x, w) m = ReduceSum(a, first) y = Mul(m, v)",
+        np.float16,
+        0.5,
+        1.5,
+    ),
     "bias": ("a = Gemm(x, w, big) y = Mul(a, v)", np.float16, 60, 70),
     "shift apart from its scale": (
         f"""s = Gemm(x, w) n = {BN}(s, v, one, zero, one) r = Relu(n) d = Gemm(r, w)

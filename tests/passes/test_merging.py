@@ -31,6 +31,7 @@ TENSORS = {
     "down": (8, 2),
     "up": (2, 8),
     "eight": (8,),
+    "five": (5, 5),
     "x2": ("n", 8),
 }
 
@@ -90,6 +91,15 @@ MERGES = {
     "a low-rank adapter": (
         """m = MatMul(xm, square) a = Add(m, eight) d = MatMul(xm, down) u = MatMul(d, up)
         s = Mul(u, eight) y = Add(a, s)""",
+        "MatMul Add",
+    ),
+    "an adapter behind a cast and a Dropout": (
+        """a = MatMul(xm, square) c = Cast<to = 1>(xm) o = Dropout(c) d = MatMul(o, down)
+        u = MatMul(d, up) y = Add(a, u)""",
+        "MatMul",
+    ),
+    "weights on the left": (
+        "a = MatMul(five, xm) n = Norm5(xm) y = Add(a, n)",
         "MatMul Add",
     ),
     "Gemm with factors": (

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from renorm_onnx.graph.elements import Node, Value
+from renorm_onnx.graph.shape_inference import einsum_terms
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.chains import channel_constant
@@ -223,13 +224,12 @@ def matmul(layers: Layers, node: Node) -> Layer | None:
 @rule("Einsum")
 def einsum(layers: Layers, node: Node) -> Layer | None:
     """The weights' axes have to be those of a stack, then the rows, then the columns."""
-    operands, arrow, y = node.attribute("equation").decode().replace(" ", "").partition("->")
     index = _weight_index(node) if len(node.inputs) == 2 else 0
     if len(node.inputs) != 2 or not node.inputs[index].is_static:
         return None
-    w, x = operands.split(",")[:: -1 if index else 1]
+    *terms, y = einsum_terms(node, [len(layers.context.shape(value)) for value in node.inputs])
+    w, x = terms[index], terms[1 - index]
     sizes = dict(zip(w, layers.sizes(node.inputs[index]), strict=True))
-    known_x, known_y = (term.rpartition("...")[2] for term in (x, y))  # Counted from the end.
     stack, inputs, outputs = (
         "".join(c for c in w if (c in x, c in y) == kind)
         for kind in ((True, True), (True, False), (False, True))
@@ -237,10 +237,9 @@ def einsum(layers: Layers, node: Node) -> Layer | None:
     is_plain = (
         len(sizes) == len(w)
         and all(c in y or c in w for c in x)  # A sum over positions would multiply a shift.
-        and all(x.count(c) == 1 and c in known_x for c in stack + inputs)
-        and all(c in known_y for c in stack + outputs)
+        and all(x.count(c) == 1 for c in stack + inputs)
     )
-    if not (arrow and is_plain and w in (stack + inputs + outputs, stack + outputs + inputs)):
+    if not (is_plain and w in (stack + inputs + outputs, stack + outputs + inputs)):
         raise Blocked("its equation is not a product with a stack of matrices")
 
     def count(labels: str) -> int:
@@ -290,9 +289,11 @@ def recurrent(layers: Layers, node: Node) -> Layer:
 @rule("Gather")
 def embedding(layers: Layers, node: Node) -> Layer | None:
     """A table takes the whole map into its rows."""
-    if not node.inputs[0].is_static or node.attribute("axis", 0) != 0:
+    if not node.inputs[0].is_static:
         return None
     rows, *entry = layers.sizes(node.inputs[0])
+    if node.attribute("axis", 0) % (1 + len(entry)):
+        raise Blocked("it does not look up the rows of its table")
     table = node.inputs[0].producer
     is_matrix = len(entry) == 1 and not (table and table.kind == "Transpose")
     shape = () if is_matrix else (rows, math.prod(entry))
