@@ -22,6 +22,7 @@ __all__ = ["Comparison", "Run", "within_limits"]
 # ONNX stores attributes such as LeakyRelu's slope in float32, also in a float64 model.
 _EXPORTED_FLOAT64 = 1e-6
 _MOST_SAMPLED = 1 << 21  # Values of all inner tensors together.
+_SMALLER = "To verify it, pass other or smaller --inputs, or give `verify` a longer --time-limit"
 
 
 @dataclass(eq=False)
@@ -38,7 +39,7 @@ def within_limits() -> Iterator[None]:
         yield
     except (LimitError, MemoryError) as error:
         reason = str(error) if isinstance(error, LimitError) else "there is not enough memory"
-        raise UnverifiableError(reason) from error
+        raise UnverifiableError(reason, _SMALLER) from error
 
 
 class Comparison:

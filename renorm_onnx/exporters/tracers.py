@@ -113,7 +113,6 @@ def _torchscript(model: torch.nn.Module, example: Example, path: Path, options: 
     batched = [example.input_names[position] for position in example.batched_inputs]
     batched += [example.output_names[position] for position in example.batched_outputs]
     options = {"dynamic_axes": {name: {0: BATCH} for name in batched}} | options
-    options["custom_opsets"] = {**(options.get("custom_opsets") or {}), MARKERS: 1}
     tensors = tuple(example.call.resized((), 0).tensors)
     torch.onnx.export(_TensorsOnly(model, example), tensors, str(path), dynamo=False, **options)
 

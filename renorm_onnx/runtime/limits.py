@@ -29,7 +29,7 @@ class LimitError(RunError):
 
 
 def out_of_time(seconds: float) -> LimitError:
-    return LimitError(f"a run did not end within the limit of {seconds:.0f} s")
+    return LimitError(f"a run did not end within the limit of {seconds:g} s")
 
 
 @contextmanager

@@ -1,13 +1,16 @@
 import copy
 import dataclasses
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from renorm_onnx import InputError, fold, verify
+from renorm_onnx import InputError, export, fold, verify
+from renorm_onnx.modules.state import IndexGuard
 from tests.checking.graphs import scaled
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -110,7 +113,7 @@ def test_nested_and_unused_arguments_and_structured_results(tmp_path):
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
-def test_keyword_arguments_in_any_order(tmp_path, dynamo):
+def test_keyword_arguments_in_any_order(tmp_path, dynamo, device):
     a, b, c = torch.randn(3, 2, 3)
     model = exported(Keywords(), (a,), tmp_path / "m.onnx", {"c": c, "b": b}, dynamo)
     assert verify(Keywords(), model, (a,), kwargs={"c": c, "b": b})
@@ -143,7 +146,7 @@ def test_a_random_output_is_left_out_and_noted(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
-def test_other_float_types(tmp_path, dtype):
+def test_other_float_types(tmp_path, dtype, device):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(6, 6), nn.LeakyReLU(), nn.Linear(6, 3)).to(dtype)
     x = torch.randn(4, 6, dtype=dtype)
@@ -158,3 +161,72 @@ def test_inputs_that_do_not_fit_are_bad_input(case):
         verify(net, model, (x[:, :2],))
     with pytest.raises(InputError, match="Linear module fails"):
         verify(nn.Linear(3, 3), model, (x,))
+
+
+def test_the_reference_runs_in_true_float32_and_the_flags_come_back(case, request):
+    net, x, model = case
+    flags = torch.backends.cudnn.conv, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    for each, value in zip(flags, ("tf32", "tf32", "bf16"), strict=True):
+        request.addfinalizer(partial(setattr, each, "fp32_precision", each.fp32_precision))
+        each.fp32_precision = value
+    seen = set()
+    watch = net.register_forward_hook(lambda *_: seen.update(f.fp32_precision for f in flags))
+    with watch, torch.autocast(x.device.type):
+        assert verify(net, model, (x,)).max_error < 1e-5
+        assert torch.is_autocast_enabled(x.device.type)
+    assert seen == {"ieee"} and [f.fp32_precision for f in flags] == ["tf32", "tf32", "bf16"]
+
+
+class Cancelling(nn.Module):
+    """A variance from raw moments, of which float32 keeps three or four digits."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.cache = nn.Linear(64, 64), None
+
+    def forward(self, x):
+        self.cache = y = self.fc(x) + 25
+        return y.square().mean(1) - y.mean(1).square()
+
+
+def test_a_modules_own_noise_is_measured_in_float64_and_leaves_no_trace(tmp_path):
+    module, x = Cancelling(), torch.randn(64, 64)
+    result = verify(module, exported(module, (x,), tmp_path / "m.onnx"), (x,))
+    assert result and 1e-4 < result.max_error < result.outputs[0].tolerance
+    assert module.cache.dtype == module.fc.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda x: x[torch.tensor([5])], lambda x: x[:, [7]], lambda x: x.gather(0, x.long() + 9)],
+)
+def test_a_bad_index_fails_on_a_copy_before_it_reaches_the_device(pick, monkeypatch):
+    x, touched = torch.ones(2, 3), []
+
+    class Device(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("__getitem__", "gather"):
+                touched.append(args[0] is x)
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(IndexGuard, "is_at_risk", staticmethod(lambda tensor: tensor is x))
+    with Device(), IndexGuard(), pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        pick(x)
+    assert touched == [False]
+
+
+def test_a_module_on_each_device_verifies_and_stays_there(device, tmp_path):
+    net, x = Net(), torch.randn(2, 3, 8, 8)
+    assert export(net, (x,), tmp_path / "m.onnx", exporter="torchscript", fold=True).verification
+    assert verify(net, tmp_path / "m.onnx")
+    assert {tensor.device.type for tensor in net.state_dict().values()} == {device}
+
+
+def test_probing_a_batch_that_indexes_out_of_range_leaves_the_device_usable(device, tmp_path):
+    class LastOfFour(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[torch.tensor([3])]
+
+    module, x = LastOfFour(3, 2), torch.randn(4, 3)
+    assert export(module, (x,), tmp_path / "m.onnx", exporter="torchscript").verification
+    assert module(x).isfinite().all()

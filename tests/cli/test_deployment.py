@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -73,6 +74,31 @@ def test_export_from_the_current_folder_with_integer_inputs(factory, monkeypatch
     assert result["layers"] == ["norm"]
     assert result["verification"]
     assert [value.name for value in onnx.load("out.onnx").graph.input] == ["tokens", "extra"]
+
+
+def test_export_options_for_verification():
+    line = f"{EXPORT} models:mlp --shape 1x64 --inline --rtol 1e-3 --verify-shape 7x64 --json"
+    verification = json.loads(call(line).stdout)["verification"]
+    assert verification["runs"][-1].endswith("batch 7")
+    assert verification["outputs"][0]["tolerance"] == 1e-3 and not our_nodes("out.onnx")
+
+
+def test_export_shows_the_report_on_a_mismatch():
+    assert "norms folded" in call(f"{EXPORT} models:mlp --shape 1x64 --fold --rtol 0", 1).stdout
+    assert not Path("out.onnx").exists()
+
+
+def test_export_spares_the_factorys_file(monkeypatch):
+    monkeypatch.delitem(sys.modules, "my_nets", raising=False)
+    Path("my_nets.py").write_text(NETS)
+    assert "being read" in call("export my_nets:Tagger --shape 1x4 -o my_nets.py", 2).stderr
+    assert Path("my_nets.py").read_text() == NETS
+
+
+@pytest.mark.parametrize("error", [MemoryError(), KeyError("surprise")])
+def test_no_error_ends_in_a_traceback_or_in_status_1(error, exported, monkeypatch):
+    monkeypatch.setattr("renorm_onnx.runtime.runner.open_runner", Mock(side_effect=error))
+    assert len(call("run brn.onnx", 2).stderr.splitlines()) == 1
 
 
 def test_export_the_training_form_under_a_chosen_input_name():

@@ -54,6 +54,8 @@ def test_json_is_strict():
         ("a.onnx a.onnx --plot no/folder.png", "folder.png"),
         ("a.onnx a.onnx --plot errors.txt", "errors.txt"),
         ("nan.onnx nan.onnx", "--inputs"),
+        ("a.onnx a.onnx --plot a.onnx", "being read"),
+        ("a.onnx a.onnx --time-limit 0", "time limit"),
     ],
 )
 def test_bad_input(line, named):

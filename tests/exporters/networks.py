@@ -37,10 +37,10 @@ def run(path, *tensors):
     """In stock onnxruntime, with nothing of ours."""
     session = ort.InferenceSession(path)
     pairs = zip(session.get_inputs(), tensors, strict=True)
-    return session.run(None, {entry.name: tensor.numpy() for entry, tensor in pairs})
+    return session.run(None, {entry.name: tensor.cpu().numpy() for entry, tensor in pairs})
 
 
 def assert_matches(actual, expected, limit=1e-5):
-    expected = expected.detach().numpy()
+    expected = expected.detach().cpu().numpy()
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() <= limit * np.abs(expected).max()

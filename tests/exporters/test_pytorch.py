@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import models
-from renorm_onnx import InputError, MismatchError, export
+from renorm_onnx import InputError, MismatchError, export, verify
 from renorm_onnx.nn import BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, SyncBatchRenorm
 from renorm_onnx.runtime.runner import open_runner
 from tests.exporters.networks import assert_matches, our_nodes, run, small_cnn, trained
@@ -29,7 +29,7 @@ def dims(value):
 
 
 @both
-def test_one_named_node_per_layer_and_a_free_batch(exporter, path):
+def test_one_named_node_per_layer_and_a_free_batch(exporter, device, path):
     model = small_cnn()
     with warnings.catch_warnings(action="error"):
         result = export(model, (torch.randn(1, 3, 8, 8),), path, exporter=exporter)
@@ -81,7 +81,7 @@ def test_three_executors_agree_with_pytorch(exporter, dtype, limit, path):
 
 
 @both
-def test_a_training_model_is_frozen_in_the_file_and_left_as_found(exporter, path):
+def test_a_training_model_is_frozen_in_the_file_and_left_as_found(exporter, device, path):
     model = nn.Sequential(nn.Dropout(), *small_cnn()).train()
     model[2].eval()
     before, modes = copy.deepcopy(model), [module.training for module in model.modules()]
@@ -118,7 +118,7 @@ class Awkward(nn.Module):
 
 @both
 @pytest.mark.parametrize("batch", [1, 4])
-def test_several_inputs_outputs_and_keywords(exporter, batch, path):
+def test_several_inputs_outputs_and_keywords(exporter, batch, device, path):
     def arguments(n):
         parts = {"a": torch.randn(n, 6), "b": torch.randn(n, 6)}
         keywords = {"shift": torch.randn(4), "gain": torch.tensor(2.0), "negate": True}
@@ -246,6 +246,7 @@ class Squeezing(nn.Sequential):
 def test_a_model_that_squeezes_its_batch_says_so(path):
     model, x = trained(Squeezing(BatchRenorm1d(3), nn.Linear(3, 2))), torch.randn(5, 3, 1)
     assert "squeeze" in export(model, x[:1], path).notes[0]
+    assert verify(model, path, x[:1])
     assert_matches(run(path, x)[0], model(x))
 
 
@@ -351,7 +352,7 @@ def test_bad_arguments(change, message, path):
 
 
 @pytest.mark.parametrize("options", [{}, QUICK, QUICK | {"opset_version": 8}])
-def test_fold(options, path):
+def test_fold(options, device, path):
     model, x = small_cnn()[:5], torch.randn(2, 3, 8, 8)
     result = export(model, x, path, fold=True, **options)
     assert (len(result.report.folded), len(result.report.stayed)) == (2, 0)
@@ -366,3 +367,47 @@ def test_pretrained_resnet18(exporter, path):
     result = export(model, x[:1], path, exporter=exporter, fold=True)
     assert (len(result.report.folded), len(result.report.stayed)) == (20, 0)
     assert_matches(run(path, x)[0], model(x), 1e-4)
+
+
+def test_rtol_sets_what_export_accepts(path):
+    model, x = TwoFaced(*small_cnn()), torch.randn(2, 3, 8, 8)
+    assert export(model, x, path, rtol=3e-3, **QUICK).verification.outputs[0].tolerance == 3e-3
+    with pytest.raises(MismatchError) as caught:
+        export(model, x, path, rtol=1e-3, fold=True, **QUICK)
+    assert len(caught.value.report.folded) == 2
+
+
+class ChangesAtSeven(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * (2 if int(x.shape[0]) == 7 else 1)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("shapes", [{"batch": 7}, {"x": (7, 3)}, [{"batch": 5}, {0: (7, 3)}]])
+def test_further_shapes_are_verified(shapes, path):
+    model, x = ChangesAtSeven(BatchRenorm1d(3)), torch.randn(2, 3)
+    assert export(model, x, path, shapes={"batch": 5}, **QUICK).verification.runs[-1].endswith("5")
+    with pytest.raises(MismatchError):
+        export(model, x, path, shapes=shapes, **QUICK)
+
+
+def test_an_inconclusive_check_writes_the_file_and_says_why(path):
+    model = nn.Sequential(BatchRenorm1d(3), nn.Hardtanh(-2e9, -1e9))
+    result = export(model, torch.randn(2, 3), path, **QUICK)
+    assert path.exists() and result.verification is None and "constant" in result.unverified
+
+
+@pytest.mark.parametrize("options", [{}, {"training": True}, {"training": True, "inline": True}])
+def test_verify_accepts_what_export_wrote(options, device, path):
+    model, x = small_cnn(), torch.randn(1, 3, 8, 8)
+    assert export(model, x, path, **QUICK, **options).verification
+    assert verify(model, path, x) and verify(model, path)
+    model[0].weight.data *= 1.5
+    assert not verify(model, path, x)
+
+
+def test_verify_takes_the_awkward_call_that_export_took(device, path):
+    model, parts = trained(Awkward()), {"a": torch.randn(4, 6), "b": torch.randn(4, 6)}
+    args = (torch.randn(4, 4), parts, {"shift": torch.randn(4), "gain": torch.tensor(2.0)})
+    export(model, args, path, verify=False, **QUICK)
+    assert verify(model, path, args)

@@ -68,7 +68,7 @@ def verdicts_table(rows: list[list[str]]) -> Table:
         "Pretrained models, exported and folded. In the first, the middle and the last layer in "
         "turn: all weights times 1.002; one bias moved by a tenth of the largest; the weights of "
         "two output channels swapped. A fault counts as caught only on a mismatch. The last two "
-        f'columns are for the sound file on {INPUTS} random inputs. "By region" is `fold`\'s check.',
+        f"columns are for the sound file on {INPUTS} random inputs. `fold` checks by region.",
         ["Model", "Reference", *FAULTS, "Layer named", "False alarms", "Inconclusive"],
         rows,
     )
