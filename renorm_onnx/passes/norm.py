@@ -138,6 +138,11 @@ class Norm:
         return self.outcome is not None
 
     @property
+    def can_absorb(self) -> bool:
+        """Scalars do not: unless they fold, they stay as written."""
+        return self.is_norm and not self.obstacle and (self.form != CHAIN or bool(self.channels))
+
+    @property
     def is_lone(self) -> bool:
         return self.form == CHAIN and len(self.nodes) == 1
 

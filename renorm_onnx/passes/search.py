@@ -166,7 +166,7 @@ class _Search:
         if (norm := self.state.norm_at.get(node)) is not None:
             if norm in self.move.carried:
                 return
-            if norm.obstacle or not norm.is_norm or value is not (norm.x if reads else norm.y):
+            if not norm.can_absorb or value is not (norm.x if reads else norm.y):
                 raise Blocked("{} is in the way", node)
             self._end(End(norm, affine, reads))
         elif (layer := self.state.layers.at(node)) is not None:

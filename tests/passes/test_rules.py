@@ -222,3 +222,10 @@ def test_a_constant_that_may_widen_its_input_stays_and_is_reported():
     report = judge(model, {"x": np.ones((2, 1), np.float32)}).report
     assert [entry.status for entry in report.entries] == ["stayed", "folded"]
     assert "not fixed" in report.entries[0].reason
+
+
+def test_scalars_that_do_not_fold_stay_as_written():
+    model, feed = build(
+        "t = Tanh(x) a = Add(t, half) b = Sub(a, half) c = Div(b, half) y = Tanh(c)"
+    )
+    assert judge(model, feed).model == model
