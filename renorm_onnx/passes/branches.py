@@ -30,6 +30,8 @@ Step = Layer | Norm | Node
 
 
 class _Piece(NamedTuple):
+    """One step. Its numbers are computed only if the merge pays."""
+
     footprint: Footprint
     compute: Callable[[], Linear]
 

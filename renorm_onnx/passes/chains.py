@@ -35,6 +35,8 @@ _LARGEST_SPELLED_CONSTANT = 1 << 22  # A larger one is not read to see whether i
 
 @dataclass
 class _Step:
+    """One node of a chain, as a map of its input `data_index`."""
+
     node: Node
     affine: Affine
     data_index: int

@@ -16,6 +16,8 @@ CONSTANT_WEIGHTS = "if no caller replaces weights, pass --constant-weights (cons
 
 
 class Context:
+    """A graph, asked only for what is certain."""
+
     def __init__(self, view: View) -> None:
         self.view, self.shapes, self.constants = view, view.shapes, view.constants
         self.kinds = {node.kind for node in view.nodes}  # Of the source.

@@ -228,17 +228,15 @@ def _write(
         if isinstance(step, Norm):
             state.note_gone(step, Outcome(None, [main]))
             nodes += step.nodes
+        elif isinstance(step, Node):
+            nodes.append(step)
         else:
-            nodes += (
-                [step] if isinstance(step, Node) else {step.node: 0, step.bias_node or step.node: 0}
-            )
+            nodes += dict.fromkeys((step.node, step.bias_node or step.node))
     for node in nodes:
         view.remove(node)
 
-    def constant(role: str, values: Array, replaces: Value | None = None) -> Value:
-        return view.new_constant(
-            f"{main.node.label}_{role}", values.astype(main.dtype, "C"), replaces
-        )
+    def constant(role: str, values: Array) -> Value:
+        return view.new_constant(f"{main.node.label}_{role}", values.astype(main.dtype, "C"))
 
     matrix = result.weights.reshape(footprint.outputs, *result.weights.shape[2:])
     weights = constant("weights", matrix.T if kind == "MatMul" and not is_left else matrix)

@@ -31,6 +31,8 @@ def propagate(state: State) -> None:
 
 
 class _Propagation:
+    """A queue of norms to try."""
+
     def __init__(self, state: State) -> None:
         self.state = state
         self.planner = Planner(state)

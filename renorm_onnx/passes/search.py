@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Sequence
 from contextlib import suppress
 
 from renorm_onnx.graph.elements import Node, Value
@@ -20,7 +19,8 @@ from renorm_onnx.passes.growth import users_of
 from renorm_onnx.passes.layer import Layer
 from renorm_onnx.passes.norm import Norm, Signal
 from renorm_onnx.passes.plan import End, Move, Plan, check_gain, vet
-from renorm_onnx.passes.rules import absorb, cross, join
+from renorm_onnx.passes.rules import cross, join
+from renorm_onnx.passes.sharing import Sharing
 from renorm_onnx.passes.state import State
 
 __all__ = ["Planner", "TooFar"]
@@ -28,7 +28,6 @@ __all__ = ["Planner", "TooFar"]
 NEARBY = 40  # Edges. A search that follows more is put off until the nearby folds are done.
 _VERY_FAR = 2000
 _PARTING = ("Concat", "Slice", "Split")
-_SHARINGS = 3
 
 
 class TooFar(Exception):
@@ -36,8 +35,11 @@ class TooFar(Exception):
 
 
 class Planner:
-    """Runs searches. Once it `goes_far`, it remembers the long ones that failed, so that the
-    norms along one residual stream do not each walk its whole length."""
+    """Runs searches.
+
+    Once it `goes_far`, it remembers the long ones that failed, so that the norms along one
+    residual stream do not each walk its whole length.
+    """
 
     def __init__(self, state: State) -> None:
         self.state = state
@@ -50,7 +52,7 @@ class Planner:
         self, norm: Norm, signal: Signal, upstream: bool, earlier: Plan | None = None
     ) -> Plan | Blocked:
         """A plan that takes `signal` out of `norm`, or the first obstacle."""
-        obstacle, sharing, recruits, dead_ends = None, 0, True, {}
+        obstacle, attempt, recruits, dead_ends = None, 0, True, {}
         if self.goes_far:
             affine = signal.affine
             kind = (upstream, affine.has_scale, bool(affine.scale.min() < 0), affine.has_shift)
@@ -58,7 +60,7 @@ class Planner:
         while True:
             move = Move({norm: signal}, upstream)
             search = _Search(
-                self, move, sharing, recruits and not earlier and signal is norm.signal, dead_ends
+                self, move, attempt, recruits and not earlier and signal is norm.signal, dead_ends
             )
             try:
                 search.run()
@@ -71,43 +73,40 @@ class Planner:
                 obstacle = obstacle or blocked
                 if len(move.carried) > 1:
                     recruits = False
-                elif search.stopped_shift or (
-                    blocked.by_shift and search.had_choice and sharing + 1 < _SHARINGS
-                ):
-                    sharing += 1
+                elif search.sharing.may_do_better(blocked):
+                    attempt += 1
                 else:
                     dead_ends.update(dict.fromkeys(search.dead_end(), blocked))
                     return obstacle
             finally:
                 self.seen.update(move.maps)
+                del search.sharing  # They refer to each other, which would keep both in memory.
 
 
 class _Search:
     """One attempt to fill in `move`.
 
-    `sharing` says how a sum divides a shift among its operands: all to the least entangled one;
-    by the number of paths behind each, which suits a layer reached along several; or all to the
-    most entangled one. If it `recruits`, norms that can only go together are taken along.
+    If it `recruits`, norms that can only go together are taken along.
     """
 
     def __init__(
         self,
         planner: Planner,
         move: Move,
-        sharing: int,
+        attempt: int,
         recruits: bool,
         dead_ends: dict[Value, Blocked],
     ) -> None:
         self.planner, self.state, self.move = planner, planner.state, move
-        self.sharing, self.recruits, self.dead_ends = sharing, recruits, dead_ends
+        self.recruits, self.dead_ends = recruits, dead_ends
+        self.sharing = Sharing(self.state.layers, attempt, self._follow, self._need_inverse)
         self.norm, self.signal = next(iter(move.carried.items()))
         self.edges = 0
         self.refused: Node | None = None  # The operator that would not let a map cross, if any.
-        self.had_choice = self.stopped_shift = self.inverts = False
+        self.inverts = False
         self.queued: set[Node] = set()
         self.ticks = itertools.count()  # Breaks ties in the queue.
         self.queue: list[tuple[bool, int, int, Node]] = []
-        self.paths: dict[Value, float] = {}
 
     def run(self) -> None:
         x, y = self.norm.x, self.norm.y
@@ -203,8 +202,8 @@ class _Search:
     def _need_inverse(self) -> None:
         """`vet` checks this too, but only after the whole search."""
         if not self.inverts:
-            self.inverts = True
             guards.check_inverse(self.signal, self.norm.dtype)
+            self.inverts = True
 
     def _settle(self, node: Node) -> None:
         maps = self.move.maps
@@ -220,7 +219,7 @@ class _Search:
         try:
             if is_join := node.kind in join.RULES:
                 junction = join.Junction(
-                    self.state.context, node, maps, self._shares, self._has_own_bias
+                    self.state.context, node, maps, self.sharing.shares, self.sharing.has_own_bias
                 )
                 assignments = join.RULES[node.kind](junction)
             else:
@@ -281,49 +280,3 @@ class _Search:
             if norm is not self.norm:
                 self.move.maps[norm.x], self.move.carried[norm] = norm.signal.affine, norm.signal
                 self._end(end)
-
-    def _is_layer(self, node: Node | None) -> bool:
-        return node is not None and (node.kind in absorb.RULES or node in self.state.layers.biases)
-
-    def _has_own_bias(self, value: Value) -> bool:
-        """Whether a layer can undo the shift in `value` for its one reader, with no new node."""
-        with suppress(Blocked):
-            layer = self.state.layers.at(value.producer) if value.producer else None
-            if layer and value is layer.y and value.sole_reader and self.sharing == 0:
-                guards.check_inverse(self.signal, self.norm.dtype)
-                has_bias = layer.bias_node is not None or layer.parameters.bias.any()
-                if has_bias and layer.has_linear_output and not layer.outputs.misses_shift:
-                    self.stopped_shift = True
-                    return True
-        return False
-
-    def _shares(self, operands: Sequence[Value]) -> list[float]:
-        self.had_choice |= len(operands) > 1
-        if self.sharing == 1:
-            return [self._count_paths(value) for value in operands]
-        ranked = sorted(
-            operands,
-            key=lambda v: (
-                v.producer is None or v.is_static,
-                len(v.outputs),
-                not self._is_layer(v.producer),
-            ),
-        )
-        return [float(value is ranked[-1 if self.sharing else 0]) for value in operands]
-
-    def _count_paths(self, wanted: Value) -> float:
-        pending = [wanted]
-        while pending:
-            value = pending.pop()
-            node, terms = value.producer, {}
-            if node is not None and node.kind in join.SUMS and not self._is_layer(node):
-                terms = join.signed_operands(node)
-            elif node is not None and node.kind in cross.RULES:
-                terms = {node.inputs[0]: -1 if node.kind == "Neg" else 1}
-            self._follow(1)
-            if missing := [term for term in terms if term not in self.paths]:
-                pending += [value, *missing]
-            else:
-                counts = (sign * self.paths[term] for term, sign in terms.items())
-                self.paths[value] = sum(counts) if terms else 1.0
-        return self.paths[wanted]

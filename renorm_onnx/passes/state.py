@@ -18,8 +18,11 @@ __all__ = ["State"]
 
 @dataclass
 class State:
-    """The graph's nodes are always current. New parameters wait in `layers` and `norms`, in
-    float64, until the last passes write them."""
+    """The graph, and what is known of its norms and layers.
+
+    Its nodes are always current. New parameters wait in `layers` and `norms`, in float64, until
+    the last passes write them.
+    """
 
     view: View
     report: Report
