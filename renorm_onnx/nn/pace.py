@@ -26,7 +26,7 @@ DEFAULT_MOMENTUM = 0.01
 # comes from a BatchNorm, whichever loader put it there, and the schedule starts anew.
 OWN_COUNT = 1_000_000_000
 
-_SETTLING_STEPS = 5  # While settling, the average spans one more batch every so many steps.
+_SETTLING_STEPS = 10  # While settling, the average spans one more batch every so many steps.
 _ENDLESS = 1 << 62
 
 

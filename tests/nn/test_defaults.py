@@ -23,12 +23,12 @@ def fresh(**options):
     return BatchRenorm1d(4, dtype=torch.float64, **options)
 
 
-@pytest.mark.parametrize("step", [0, 1, 49, 51, 200, 400, 494, 496, 700])
+@pytest.mark.parametrize("step", [0, 1, 49, 51, 200, 400, 989, 991, 1200])
 def test_each_step_is_the_papers_at_the_documented_limits_and_rate(step):
     layer, x = train(fresh(), step), 9 * torch.randn(6, 4).double() + 20
     paper = Paper(layer)
     paper.r_max, paper.d_max = Schedule(3, 5, 50, 500, 300).limits(step)
-    paper.momentum = max(0.01, 1 / (1 + step / 5))
+    paper.momentum = max(0.01, 1 / (1 + step / 10))
     assert_exact(outcome(layer, call, x)[:3], outcome(paper, call, x)[:3])
     assert_exact((layer.running_mean, layer.running_var), (paper.running_mean, paper.running_var))
 
