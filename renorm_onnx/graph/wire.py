@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from mmap import mmap
 
 import numpy as np
@@ -13,7 +14,6 @@ __all__ = ["header", "lift_weights"]
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # Field numbers in a model, a graph and a tensor.
 _WORTH_LIFTING = 1 << 13
-_ALIGNMENT = 64
 _WIDTHS = {1: 8, 5: 4}  # Of the kinds of field that have a fixed one.
 
 
@@ -31,35 +31,33 @@ def lift_weights(content: mmap) -> tuple[bytes, dict[int, Array]]:
 
     The data is copied, so it outlasts any change to the file. Damage raises a LookupError.
     """
-    spans: dict[int, tuple[int, int]] = {}
-    indices = iter(range(len(content)))
+    weights: dict[int, Array] = {}
+    indices = itertools.count()
 
-    def stripped(begin: int, end: int, number: int, index: int = 0) -> bytes:
+    def edited(
+        number: int, begin: int, end: int, edit: Callable[[int, int], bytes | None]
+    ) -> bytes:
+        """The message, with each field of this number replaced by what `edit` makes of it."""
         pieces = []
         for tag, start, stop in _fields(content, begin, end, number):
-            index = next(indices) if number == _INITIALIZER else index
-            if number == _RAW_DATA:
-                spans[index] = start, stop
-                pieces.append(content[begin:tag])
-            elif number == _GRAPH or stop - start >= _WORTH_LIFTING:
-                inner = stripped(
-                    start, stop, _INITIALIZER if number == _GRAPH else _RAW_DATA, index
-                )
-                pieces += [content[begin:tag], header(number, len(inner)), inner]
-            else:
-                continue
-            begin = stop
+            if (inner := edit(start, stop)) is not None:
+                prefix = b"" if number == _RAW_DATA else header(number, len(inner))
+                pieces += [content[begin:tag], prefix, inner]
+                begin = stop
         return b"".join([*pieces, content[begin:end]])
 
-    skeleton, weights = stripped(0, len(content), _GRAPH), {}
-    # One allocation, which gets huge pages. NumPy is slow on values that are not aligned.
-    free = np.empty(sum(stop - start + _ALIGNMENT for start, stop in spans.values()), np.uint8)
-    for index, (start, stop) in spans.items():
-        weights[index] = data = free[: stop - start]
-        data[:] = np.frombuffer(content, np.uint8, len(data), start)
-        data.flags.writeable = False
-        free = free[len(data) + -len(data) % _ALIGNMENT :]
-    return skeleton, weights
+    def tensor(start: int, stop: int) -> bytes | None:
+        def lift(first: int, last: int) -> bytes:
+            weights[index] = np.frombuffer(content[first:last], np.uint8)
+            return b""
+
+        index = next(indices)
+        return edited(_RAW_DATA, start, stop, lift) if stop - start >= _WORTH_LIFTING else None
+
+    def graph(start: int, stop: int) -> bytes | None:
+        return edited(_INITIALIZER, start, stop, tensor)
+
+    return edited(_GRAPH, 0, len(content), graph), weights
 
 
 def _fields(content: mmap, at: int, end: int, number: int) -> Iterator[tuple[int, int, int]]:
