@@ -215,6 +215,7 @@ class Comparison:
                 )
             elif check.error <= allowed:
                 unstable.append(name)
+                self.outputs[name] = check  # Flipped ties may be all the noise there is.
         if names := [name for name in self.failed if not (unstable_is_enough and name in unstable)]:
             limits = {name: self.outputs[name].tolerance for name in names}
             settle = partial(settle_ties, self.candidate, limits)

@@ -33,7 +33,7 @@ DRAWS = 3  # How many times the reference's noise is measured, at most.
 # By type, coarsest first: errors below this need no yardstick.
 _FLOORS = {"bfloat16": 6e-2, "float16": 1e-2, "float32": 1e-4, "float64": 1e-9}
 _NOISE_MARGIN = 8  # Both sides round, and one draw of the noise can be small by chance.
-_MOST_RAISED, _WIDEST = 30, 0.1
+_MOST_RAISED, _WIDEST = 15, 0.1  # In float32, an error of 0.2% is never a match.
 _SMALLEST_FILL = 1e3  # Masks fill in -1e4, -1e9 or the type's minimum.
 _OWN_SCALE_SIZE = 16  # Fewer values can all be near zero by chance.
 _QUIET_ALLOWANCE = 10  # A quiet channel's own scale is an estimate, so it gets this much more.

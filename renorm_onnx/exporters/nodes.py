@@ -28,6 +28,7 @@ from renorm_onnx.runtime.inputs import as_array
 __all__ = ["finish", "in_standard_operators"]
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_INVENTED_SIZE = re.compile(r".+_dim_\d+")
 
 
 def finish(
@@ -46,6 +47,7 @@ def finish(
         allow_functions(proto)
     _restore_unused_inputs(proto.graph, example)
     _name_batch(proto.graph, example)
+    _forget_invented_sizes(proto.graph)
     _name_nodes(proto)
     _strip_metadata(proto)
     if opset is not None and opset_of(proto) not in (opset, 0):
@@ -189,6 +191,16 @@ def _name_batch(graph: onnx.GraphProto, example: Example) -> None:
             for dim in value.type.tensor_type.shape.dim:
                 if dim.dim_param:
                     dim.dim_param = pattern.sub(BATCH, dim.dim_param)
+
+
+def _forget_invented_sizes(graph: onnx.GraphProto) -> None:
+    """TorchScript gives markers of different sizes one symbol, and onnxruntime then one buffer."""
+    chosen = {dim.dim_param for value in graph.input for dim in value.type.tensor_type.shape.dim}
+    for nested in all_graphs(graph):
+        for value in (*nested.output, *nested.value_info):
+            for dim in value.type.tensor_type.shape.dim:
+                if _INVENTED_SIZE.fullmatch(dim.dim_param) and dim.dim_param not in chosen:
+                    dim.ClearField("dim_param")
 
 
 def _name_nodes(proto: onnx.ModelProto) -> None:

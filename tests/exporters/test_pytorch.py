@@ -411,3 +411,15 @@ def test_verify_takes_the_awkward_call_that_export_took(device, path):
     args = (torch.randn(4, 4), parts, {"shift": torch.randn(4), "gain": torch.tensor(2.0)})
     export(model, args, path, verify=False, **QUICK)
     assert verify(model, path, args)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_layers_of_unknown_and_different_sizes_share_no_symbol(path):
+    class Cropping(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x[:, :, x[0, 0, :, 0] < 9][..., x[0, 0, 0] < 9])
+
+    stages = [m for _ in range(4) for m in (nn.Conv2d(3, 3, 3), BatchRenorm2d(3), nn.ReLU())]
+    assert export(trained(Cropping(*stages)), torch.randn(1, 3, 16, 16), path, **QUICK).verification
+    sizes = [size for value in onnx.load(path).graph.value_info for size in dims(value)[2:] if size]
+    assert len(sizes) == len({*sizes})
