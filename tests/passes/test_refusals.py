@@ -50,6 +50,59 @@ REASONS = {
         "d = DequantizeLinear<axis = 0>(q, s) a = Gemm(x, d) y = Norm3(a)",
         MATRIX | {"q": CODES, "s": (3,)},
     ),
+    "Max 'u' does not commute with a negative scale": (
+        "n = Norm3(x) m = Conv(x, k) u = Max(n, m) y = Conv(u, v)",
+        IMAGE | {"v": (3, 3, 1, 1)},
+    ),
+    "Max 'u' broadcasts": (
+        "n = Positive3(x) m = Conv(x, j) u = Max(n, m) y = Conv(u, k)",
+        IMAGE | {"j": (1, 3, 1, 1)},
+    ),
+    "Add 'u' broadcasts": (
+        "n = Norm3(x) m = Conv(x, j) u = Add(n, m) y = Conv(u, k)",
+        IMAGE | {"j": (1, 3, 1, 1)},
+    ),
+    "'m' is a constant": (
+        "n = Norm3(x) u = Add(n, m) y = Conv(u, k)",
+        IMAGE | {"m": (2, 3, 4, 4)},
+    ),
+    "reads the norm as an argument": (
+        f"n = {BN}(x, one, zero, zero, two) u = PRelu(n, n) y = Gemm(u, w)",
+        MATRIX | {"two": full(2)},
+    ),
+    "returns indices": (
+        "n = Positive3(x) p, y2 = MaxPool<kernel_shape = [2, 2]>(n) y = Conv(p, k)",
+        IMAGE,
+    ),
+    "counts padding in its mean": (
+        """n = Norm3(x) p = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1],
+        count_include_pad = 1>(n) y = Conv(p, k)""",
+        IMAGE,
+    ),
+    "weights are not floats": ("n = Norm3(x) y = MatMul(n, q)", MATRIX | {"q": CODES.astype(int)}),
+    "do not divide into its groups": ("c = Conv<group = 2>(x, k) y = Norm3(c)", IMAGE),
+    "it is malformed": ("c = Conv(x, k, b) y = Norm3(c)", IMAGE | {"b": (2,)}),
+    "not a matrix": ("n = Norm3(x) y = Gemm(n, k)", MATRIX | {"k": (3, 3, 1)}),
+    "a single vector": (
+        "n = Mul(x, s) y = MatMul(w, n)",
+        {"x": (3,), "s": (3,), "w": (3, 3)},
+    ),
+    "broadcasts its weights": (
+        'n = Norm3(x) y = Einsum<equation = "ab,bc->ac">(n, w)',
+        MATRIX | {"w": (1, 3)},
+    ),
+    "the rows of its table": (
+        "i = Cast<to = 7>(x) e = Gather<axis = 1>(w, i) y = Mul(e, s)",
+        {"x": (3,), "w": (3, 3), "s": (3,)},
+    ),
+    "its scale is by group": (
+        "g = GroupNormalization<num_groups = 3>(x, one, zero) y = Norm3(g)",
+        IMAGE,
+    ),
+    "'xs' is not a constant": (
+        "g = InstanceNormalization(x, xs, zero) y = Norm3(g)",
+        IMAGE | {"xs": (3,)},
+    ),
     "quantization scales would overflow": (
         "d = DequantizeLinear(q, s) a = Gemm(x, d) y = Mul(a, big)",
         MATRIX | {"q": CODES, "s": full(1e30), "big": full(1e9)},
@@ -60,10 +113,53 @@ REASONS = {
     ),
 }
 
+MIXES = "mixes the values along the norm's axis"
+CUBE = {
+    "x": (2, 4, 4, 4),
+    "k": (4, 4, 1, 1),
+    "s": np.array([1, 2, 3, 4.0]),
+    "two": [2],
+    "last": [3],
+}
+CUBE |= {"w": (4, 4), "c": np.array([1, 2, 3, 4.0]).reshape(4, 1, 1), "none": [0]}
+
+# Operators that a scale along the last axis (`s`) or along the channels (`c`) must not cross.
+CROSSINGS = [
+    (MIXES, "s", "SpaceToDepth<blocksize = 2>(n)", {}),
+    (MIXES, "c", "DepthToSpace<blocksize = 2>(n)", {}),
+    (MIXES, "s", "MaxPool<kernel_shape = [1, 2], pads = [0, 0, 0, 1]>(n)", {}),
+    (MIXES, "s", "AveragePool<kernel_shape = [1, 2], pads = [0, 0, 0, 1]>(n)", {}),
+    (MIXES, "s", "Pad(n, p)", {"p": [0, 0, 0, 1, 0, 0, 0, -1]}),
+    (MIXES, "s", 'Resize<mode = "linear">(n, , f)', {"f": np.float32([1, 1, 1, 1.2])}),
+    (MIXES, "s", "Resize(n, , , f)", {"f": [2, 4, 4, 2]}),
+    (MIXES, "s", "Gather<axis = 3>(n, i)", {"i": [3, 2, 1, 0]}),
+    ("negative scale", "c", "ReduceMax(n, two)", {"c": (4, 1, 1)}),
+    ("other than zero", "c", "Pad(n, p, f)", {"p": [0, 0, 1, 1] * 2, "f": np.array(0.5)}),
+    ("in training mode", "c", "Dropout(n, f, on)", {"f": np.array(0.5), "on": np.array(True)}),
+    ("reverses", "s", "Slice(n, last, i, last, j)", {"i": [-9], "j": [-1]}),
+    ("unknown size", "c", "Flatten(n)", {"x": (2, 4, "H", "W")}),
+    ("is malformed", "c", "Transpose<perm = [0, 1, 1, 7]>(n)", {}),
+    (
+        "outside the image",
+        "c",
+        'Resize<coordinate_transformation_mode = "tf_crop_and_resize">(n, roi, , f)',
+        {"roi": np.float32([0, 0, 0, 0, 1, 1, 2, 2]), "f": [2, 4, 4, 4]},
+    ),
+]
+
+
+@pytest.mark.parametrize(("reason", "scale", "crossed", "tensors"), CROSSINGS)
+def test_a_scale_does_not_cross(reason, scale, crossed, tensors):
+    body = f"n = Mul(x, {scale}) u = {crossed} y = MatMul(u, w)"
+    assert_stays(reason, body, CUBE | tensors)
+
 
 @pytest.mark.parametrize("reason", REASONS)
 def test_a_norm_stays_and_says_why(reason):
-    body, arguments = REASONS[reason]
+    assert_stays(reason, *REASONS[reason])
+
+
+def assert_stays(reason, body, arguments):
     stayed = renorm_onnx.inspect(sketch(body, **arguments)[0]).stayed
     assert any(reason in entry.reason for entry in stayed), [entry.reason for entry in stayed]
 
@@ -164,3 +260,26 @@ def test_a_merged_layer_is_not_too_large_to_compute_whole(monkeypatch):
     for limit, merges in ((9, 1), (8, 0)):
         monkeypatch.setattr(merge, "MOST_WEIGHTS", limit)
         assert len(renorm_onnx.inspect(source).merges) == merges
+
+
+@pytest.mark.parametrize(
+    ("clip", "respelled"),
+    [
+        ("c = Clip(a, zero, six)", 1),
+        ("c = Clip(a, zero, xsix)", 0),
+        ("c = Clip(a, six, six)", 0),
+        ("m = Max(a, zero) c = Min(m, sixes)", 0),
+    ],
+)
+def test_only_a_clip_between_two_numbers_is_a_gate(clip, respelled):
+    numbers = {"zero": np.array(0.0), "three": np.array(3.0), "six": np.array(6.0)}
+    body = f"a = Add(x, three) {clip} y = Div(c, six)"
+    source, feed = sketch(body, x=(2, 3), xsix=(), sixes=np.array([6, 5, 4.0]), **numbers)
+    assert op_types(judge(source, feed).model).count("HardSigmoid") == respelled
+
+
+def test_a_norm_whose_mean_cancels_absorbs_no_other():
+    for mean, left in ((1, 1), (2000, 2)):
+        body = f"n = {BN}(x, one, zero, far, one) y = {BN}(n, one, one, back, one)"
+        source, _ = sketch(body, **MATRIX, far=full(mean), back=full(0))
+        assert len(renorm_onnx.inspect(source).stayed) == left
