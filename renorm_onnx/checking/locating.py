@@ -24,6 +24,7 @@ __all__ = ["DAMPING", "Locator", "blame"]
 
 _UNDONE = 30  # An error that falls by this factor in one step was undone.
 _JUMP = 10  # Rounding errors grow by smaller steps than this.
+_FAR_BEYOND = 100  # No further draw of the noise will make up such a factor.
 _SUMS = {"Add", "Concat", "Sub", "Sum"}
 _SATURATING = {"Clip", "HardSigmoid", "LogSoftmax", "Relu", "Sigmoid", "Softmax", "Tanh"}
 DAMPING = _SUMS | _SATURATING
@@ -113,7 +114,9 @@ class Locator:
         def noise() -> Iterator[float]:
             for traces in self._comparison.shaken():
                 if (name := pair.reference) in (samples := joined(traces)):
-                    yield measure_pair(name, self.theirs[name], samples[name]).error
+                    yield (own := measure_pair(name, self.theirs[name], samples[name]).error)
+                    if pair.error > _FAR_BEYOND * own > 0:
+                        return
 
         return pair.error > self._tolerance.allowed(pair.error, noise())
 

@@ -69,8 +69,8 @@ class OnnxSide:
         self.flow, self.label, self.inputs = Flow(model), model.label, inputs_of(model)
         self.runtime, self.provider, self.optimize = runtime, provider, False
         self.may_fall_back, self.fallback = True, ""
-        loops = any(node.op_type == "Loop" for node in all_nodes(model.proto))
-        self.seconds = limit or (_LOOP_SECONDS if loops else _SECONDS) + (model.nbytes >> 20)
+        self._loops = loops = any(node.op_type == "Loop" for node in all_nodes(model.proto))
+        self._seconds = limit or (_LOOP_SECONDS if loops else _SECONDS) + (model.nbytes >> 20)
         self._is_random = any(map(is_random, all_nodes(model.proto)))
         ports = (*model.proto.graph.input, *model.proto.graph.output)
         types = (value.type.tensor_type.elem_type for value in ports)
@@ -85,35 +85,36 @@ class OnnxSide:
         logger.info("running %s", self.label)
         model, optimize = self.flow.model, self.optimize if optimize is None else optimize
         try:
-            sessions = [self._load(model, self.runtime, self.provider, optimize)]
+            sessions = [self._load(model, optimize)]
         except LimitError:
             raise
         except RunError as error:
             if self.is_plain and self.may_fall_back and not optimize:
                 with suppress(RunError):
-                    self._load(model, "reference")
+                    self._load(model, runtime="reference")
                     self.runtime, self.fallback = "reference", str(error)
                     return self.open()
             raise LoadError(str(error)) from error
 
         def run(feed: Mapping[str, Any]) -> dict[str, Any]:
             if not sessions:
-                sessions.append(self._load(model, self.runtime, self.provider, optimize))
+                sessions.append(self._load(model, optimize))
             # A session's random numbers go on from run to run, and the sides' runs may differ.
             outputs = (sessions.pop() if self._is_random else sessions[0])(self._fitted(feed))
             return deepcopy(outputs)  # The runtime's own arrays keep all its memory in use.
 
         return run
 
-    def _load(
-        self, model: Model, runtime: str, provider: str = CPU, optimize: bool = False
-    ) -> Runner:
+    def _load(self, model: Model, optimize: bool = False, **changes: Any) -> Runner:
         if self._is_random:
             model = model.with_proto(_seeded(model.proto))
-        how: dict[str, Any] = {"runtime": runtime, "provider": provider, "optimize": optimize}
-        return open_runner(
-            model, brief=provider == CPU and not optimize, seconds=self.seconds, **how
-        )
+        how = {
+            "runtime": self.runtime,
+            "provider": self.provider,
+            "seconds": self._seconds,
+        } | changes
+        brief = how["provider"] == CPU and not optimize
+        return open_runner(model, optimize=optimize, brief=brief, **how)
 
     def _fitted(self, feed: Mapping[str, Any]) -> Feed:
         """The part of a feed that this model takes, in its own float types."""
@@ -140,10 +141,9 @@ class OnnxSide:
 
     def pieces(self, feed: Feed, taps: Collection[str], **how: Any) -> Iterator[Feed]:
         """`run_in_pieces` on the CPU; or `at_once`, on this side's own runtime."""
-        runtime, provider = self.runtime.replace("iree", "onnxruntime"), CPU
-        if how.get("at_once"):
-            runtime, provider = self.runtime, self.provider
-        load = partial(self._load, runtime=runtime, provider=provider)
+        load = partial(self._load, stoppable=self._loops)  # Without a Loop, a piece is soon over.
+        if not how.get("at_once"):
+            load = partial(load, runtime=self.runtime.replace("iree", "onnxruntime"), provider=CPU)
         return run_in_pieces(self.flow, load, self._fitted(feed), taps, **how)
 
     def shaken(self, feed: Feed, taps: Collection[str], draw: int, **how: Any) -> Iterator[Feed]:
