@@ -201,9 +201,9 @@ UNMERGED = {
         {"x": (3, 3), "w": (3, 3), "u": (3, 3)},
     ),
     "a mean that would cancel the signal": (
-        f"n = {BN}(x, one, zero, {{}}, one) a = Conv(x, v) y = Add(n, a)",
+        f"n = {BN}(x, small, zero, {{}}, one) a = Conv(x, v) y = Add(n, a)",
         ("one", "far"),
-        {"one": ONES, "zero": ZEROS, "far": full(2000)},
+        {"one": ONES, "zero": ZEROS, "far": full(2000), "small": full(0.05)},
     ),
 }
 
@@ -268,6 +268,8 @@ def test_a_merged_layer_is_not_too_large_to_compute_whole(monkeypatch):
         ("c = Clip(a, zero, six)", 1),
         ("c = Clip(a, zero, xsix)", 0),
         ("c = Clip(a, six, six)", 0),
+        ("m = Clip(a, zero, xsix) c = Min(m, six)", 0),
+        ("m = Clip(a, zero, three) c = Min(m, six)", 0),
         ("m = Max(a, zero) c = Min(m, sixes)", 0),
     ],
 )
@@ -278,8 +280,23 @@ def test_only_a_clip_between_two_numbers_is_a_gate(clip, respelled):
     assert op_types(judge(source, feed).model).count("HardSigmoid") == respelled
 
 
-def test_a_norm_whose_mean_cancels_absorbs_no_other():
-    for mean, left in ((1, 1), (2000, 2)):
-        body = f"n = {BN}(x, one, zero, far, one) y = {BN}(n, one, one, back, one)"
-        source, _ = sketch(body, **MATRIX, far=full(mean), back=full(0))
-        assert len(renorm_onnx.inspect(source).stayed) == left
+@pytest.mark.parametrize(("first", "second", "left"), [(1, 1, 1), (-400, 800, 2)])
+def test_two_norms_stay_two_if_the_mean_of_one_cancels(first, second, left):
+    body = f"n = {BN}(x, one, zero, p, one) y = {BN}(n, one, zero, q, one)"
+    source, _ = sketch(body, **MATRIX, p=full(first), q=full(second))
+    assert len(renorm_onnx.inspect(source).stayed) == left
+
+
+def test_a_leftovers_gamma_has_to_fit_its_type():
+    body = "a = Sub(x, t) b = Div(a, wide) c = Mul(b, gain) y = Mul(c, gain)"
+    gains = {"wide": np.array([200, 150, 100.0]), "gain": np.array([300, 2, 3.0])}
+    source, feed = sketch(body, dtype=np.float16, x=(2, 3), t=(3,), **gains)
+    assert op_types(judge(source, feed).model) == ["BatchNormalization"]
+
+
+def test_a_norm_between_reshapes_is_untiled_only_if_they_undo_each_other():
+    body = f"a = Reshape(x, rows) n = {BN}(a, p, p, p, p) y = Reshape(n, back)"
+    for back, reshapes in (([2, 3, 4], 0), ([2, 4, 3], 2)):
+        tiled = np.array([1, 2, 3.0] * 2)
+        source, feed = sketch(body, x=(2, 3, 4), rows=[1, 6, 4], back=back, p=tiled)
+        assert op_types(judge(source, feed).model).count("Reshape") == reshapes
