@@ -12,8 +12,9 @@ from renorm_onnx.checking.measure import DRAWS, Tolerance, check_output, has_nan
 from renorm_onnx.checking.result import OutputCheck, UnverifiableError, Verification
 from renorm_onnx.checking.running import OnnxSide, Side, Trace
 from renorm_onnx.checking.ties import settle_ties
-from renorm_onnx.checking.trials import Trial, Trials, tamed
+from renorm_onnx.checking.trials import Trial, Trials
 from renorm_onnx.errors import InputError, RunError
+from renorm_onnx.runtime.generating import tamed
 from renorm_onnx.runtime.limits import LimitError
 from renorm_onnx.runtime.runner import Runner
 

@@ -14,8 +14,8 @@ import onnx
 from renorm_onnx.checking.flow import PASSIVE, Flow
 from renorm_onnx.checking.measure import nudged, widened
 from renorm_onnx.errors import RunError
-from renorm_onnx.graph.dataflow import is_random
-from renorm_onnx.graph.model import Model, copy_of
+from renorm_onnx.graph.dataflow import is_random, seeded
+from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.walk import all_nodes
 from renorm_onnx.runtime.limits import LimitError
 from renorm_onnx.runtime.pieces import run_in_pieces
@@ -107,14 +107,10 @@ class OnnxSide:
 
     def _load(self, model: Model, optimize: bool = False, **changes: Any) -> Runner:
         if self._is_random:
-            model = model.with_proto(_seeded(model.proto))
-        how = {
-            "runtime": self.runtime,
-            "provider": self.provider,
-            "seconds": self._seconds,
-        } | changes
+            model = seeded(model)
+        how: dict[str, Any] = {"runtime": self.runtime, "provider": self.provider} | changes
         brief = how["provider"] == CPU and not optimize
-        return open_runner(model, optimize=optimize, brief=brief, **how)
+        return open_runner(model, optimize=optimize, brief=brief, seconds=self._seconds, **how)
 
     def _fitted(self, feed: Mapping[str, Any]) -> Feed:
         """The part of a feed that this model takes, in its own float types."""
@@ -155,13 +151,3 @@ class OnnxSide:
             made |= {name: nudged(made[name], draw) for name in rounded & made.keys()}
             yield (shown := {name: value for name, value in made.items() if name in taps})
             made |= shown
-
-
-def _seeded(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that draws the same random numbers as the other side."""
-    proto = copy_of(proto)
-    for node in filter(is_random, all_nodes(proto)):
-        if all(attribute.name != "seed" for attribute in node.attribute):
-            seed = 1 if node.op_type == "Dropout" else 1.0
-            node.attribute.append(onnx.helper.make_attribute("seed", seed))
-    return proto

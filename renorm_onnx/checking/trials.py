@@ -11,7 +11,7 @@ from renorm_onnx.checking.measure import arrays_in
 from renorm_onnx.graph.model import Model
 from renorm_onnx.graph.walk import all_nodes
 from renorm_onnx.runtime.generating import InputGenerator, InputShapes
-from renorm_onnx.runtime.signature import Feed, Sizes, inputs_of, is_float
+from renorm_onnx.runtime.signature import Feed, Sizes, is_float
 from renorm_onnx.runtime.sizes import (
     batch_of,
     first_shapes,
@@ -21,7 +21,7 @@ from renorm_onnx.runtime.sizes import (
     with_sizes,
 )
 
-__all__ = ["Trial", "Trials", "tamed"]
+__all__ = ["Trial", "Trials"]
 
 _BATCHES = (1, 2, 3, 5)
 _CHEAP_FEED, _CHEAP_MODEL = 1 << 14, 1 << 24  # Bytes. Beyond either, two runs have to do.
@@ -96,7 +96,7 @@ class Trials:
         seed = 4 * self.seed + (index ^ 1)  # Images of odd seeds wake more units, so they go first.
         if self.given is None:
             feed = self.generator.feed(shapes, seed, self.gain or 1)
-            feed |= self._overrides(np.random.default_rng(seed)) if index % 2 else {}
+            feed |= self.generator.overrides(self.overridable, seed) if index % 2 else {}
         else:
             feed = {name: repeated(value, shapes.get(name)) for name, value in self.given.items()}
             drawn = self.generator.feed(shapes, seed, self.gain) if self.gain else {}
@@ -110,29 +110,3 @@ class Trials:
         if (batch := batch_of(self.generator, shapes)) or self.given is None:
             parts.insert(1, f"batch {batch}" if batch else f"draw {index + 1}")
         return Trial(", ".join(parts[:5]), feed, made_up)
-
-    def _overrides(self, rng: np.random.Generator) -> Feed:
-        """Other values for overridable initializers, in case the candidate has built them in."""
-        feed, room = {}, 4 * _CHEAP_MODEL
-        for entry in inputs_of(self.model):
-            if entry.default and entry.name in self.overridable and is_float(entry.dtype):
-                room -= self.model.storage(entry.default).nbytes
-                if room < 0:
-                    break
-                values = self.model.array(entry.default)
-                changed = values.astype(np.float64) * rng.uniform(0.8, 0.95, values.shape)
-                feed[entry.name] = np.asarray(changed).astype(entry.dtype)
-        return feed
-
-
-def tamed(feed: Feed) -> Feed:
-    """The feed with floats between 0.1 and 0.9 and integers at 1: safe under Log, Sqrt and Div."""
-
-    def tame(value: object) -> object:
-        if not isinstance(value, np.ndarray):
-            return value
-        if is_float(value.dtype):
-            return np.asarray(0.5 + 0.4 * np.tanh(value.astype(np.float32))).astype(value.dtype)
-        return np.ones_like(value) if value.dtype.kind in "iu" else value
-
-    return {name: tame(value) for name, value in feed.items()}

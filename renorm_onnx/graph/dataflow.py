@@ -9,11 +9,11 @@ from onnx import NodeProto
 
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.functions import function_key
-from renorm_onnx.graph.model import Model
+from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.view import View
-from renorm_onnx.graph.walk import nested_nodes
+from renorm_onnx.graph.walk import all_nodes, nested_nodes
 
-__all__ = ["Dataflow", "is_random"]
+__all__ = ["Dataflow", "is_random", "seeded"]
 
 
 def is_random(node: NodeProto) -> bool:
@@ -24,6 +24,16 @@ def is_random(node: NodeProto) -> bool:
         bool(drops or op.startswith("Random") or op in ("Bernoulli", "Multinomial"))
         and not node.domain
     )
+
+
+def seeded(model: Model) -> Model:
+    """`model` with a seed for each random operator, so that two copies draw the same numbers."""
+    proto = copy_of(model.proto)
+    for node in filter(is_random, all_nodes(proto)):
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            seed = 1 if node.op_type == "Dropout" else 1.0
+            node.attribute.append(onnx.helper.make_attribute("seed", seed))
+    return model.with_proto(proto)
 
 
 class Dataflow:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from renorm_onnx.graph.view import View
 from renorm_onnx.runtime import hints
 from renorm_onnx.runtime.signature import Feed, Input, Sizes, inputs_of, is_float
 
-__all__ = ["MAX_GENERATED_ELEMENTS", "InputGenerator", "InputShapes"]
+__all__ = ["MAX_GENERATED_ELEMENTS", "InputGenerator", "InputShapes", "tamed"]
 
 InputShapes = dict[str, tuple[int, ...]]
 
@@ -25,6 +25,7 @@ MAX_GENERATED_ELEMENTS = 1 << 30
 # By rank, for dimensions of no fixed size. Images must survive a CNN's five halvings.
 _FREE_SIZE = {4: 64, 5: 32}
 _LONGEST_GUESS = 1 << 20
+_OVERRIDDEN_BYTES = 1 << 26
 _SETTING_SIZE = 4  # A float input this small is a speed, a step or a temperature.
 
 
@@ -111,6 +112,33 @@ class InputGenerator:
                 noise = np.asarray(noise * gain, entry.dtype)
                 feed[entry.name] = hints.before_preprocessing(self._view, value, noise)
         return feed
+
+    def overrides(self, names: Collection[str], seed: int) -> Feed:
+        """Values near the defaults of the overridable initializers of these names."""
+        model, rng = self._view.source, np.random.default_rng(seed)
+        feed, room = {}, _OVERRIDDEN_BYTES
+        for entry in inputs_of(model):
+            if entry.default and entry.name in names and is_float(entry.dtype):
+                room -= model.storage(entry.default).nbytes
+                if room < 0:
+                    break
+                values = model.array(entry.default)
+                changed = values.astype(np.float64) * rng.uniform(0.8, 0.95, values.shape)
+                feed[entry.name] = np.asarray(changed).astype(entry.dtype)
+        return feed
+
+
+def tamed(feed: Feed) -> Feed:
+    """The feed with floats between 0.1 and 0.9 and integers at 1: safe under Log, Sqrt and Div."""
+
+    def tame(value: object) -> object:
+        if not isinstance(value, np.ndarray):
+            return value
+        if is_float(value.dtype):
+            return np.asarray(0.5 + 0.4 * np.tanh(value.astype(np.float32))).astype(value.dtype)
+        return np.ones_like(value) if value.dtype.kind in "iu" else value
+
+    return {name: tame(value) for name, value in feed.items()}
 
 
 def _with_patches(rng: np.random.Generator, noise: NDArray[Any]) -> NDArray[Any]:
