@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
@@ -20,6 +22,7 @@ from torchrl.modules import BatchRenorm1d as TorchRlLayer
 import models
 from models.counting import kernels_of_a_step
 from renorm_onnx.nn import BatchRenorm, Schedule, SyncBatchRenorm, functional
+from renorm_onnx.runtime.timing import interleave
 from tools.benchmarks.harness import Table, medians
 
 SHAPES = [
@@ -56,8 +59,26 @@ def _batchnorm(shape: tuple[int, ...]) -> nn.Module:
     return (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(shape[1])
 
 
+def _calls(shape: tuple[int, ...]) -> int:
+    return max(1, 2_000_000 // (math.prod(shape) + 50_000))
+
+
+def _cpu_medians(jobs: dict[str, Job], rounds: int, calls: int = 1) -> dict[str, float]:
+    """Median CPU seconds per call, which leave out what other programs take from the machine."""
+    seconds: dict[str, list[float]] = {name: [] for name in jobs}
+
+    def timed(name: str) -> None:
+        start = time.thread_time()
+        for _ in range(calls):
+            jobs[name]()
+        seconds[name].append((time.thread_time() - start) / calls)
+
+    interleave({name: functools.partial(timed, name) for name in jobs}, rounds, warmup=2)
+    return {name: statistics.median(all_rounds[-rounds:]) for name, all_rounds in seconds.items()}
+
+
 def _time(jobs: dict[str, Job], shape: tuple[int, ...]) -> dict[str, float]:
-    return medians(jobs, ROUNDS, warmup=2, calls=max(1, 2_000_000 // (math.prod(shape) + 50_000)))
+    return _cpu_medians(jobs, ROUNDS, _calls(shape))
 
 
 def _name(shape: tuple[int, ...]) -> str:
@@ -96,7 +117,7 @@ def operator_counts() -> Table:
 def against_peers() -> Table:
     table = Table(
         "Training layer, forward plus backward",
-        "Median microseconds on one thread, float32, past any warm-up, with gradients for the "
+        "Median CPU microseconds on one thread, float32, past any warm-up, with gradients for the "
         "input and both parameters. sb3-contrib's layer takes rank 2 only. Large shapes "
         "vary between runs with the allocator's page faults.",
         ["Shape", "Ours", "nn.BatchNorm", "torchrl", "sb3-contrib"],
@@ -126,7 +147,7 @@ def against_peers() -> Table:
 def options() -> Table:
     table = Table(
         "Training layer with each option",
-        "Forward plus backward in median microseconds on one thread, and as a multiple of "
+        "Forward plus backward in median CPU microseconds on one thread, and as a multiple of "
         "nn.BatchNorm's time on the same type and layout. nn.BatchNorm has no mask or "
         "microbatches, so those rows compare with its plain step.",
         ["Option", *map(_name, OPTION_SHAPES)],
@@ -163,7 +184,7 @@ def options() -> Table:
 def compiled() -> Table:
     table = Table(
         "Under torch.compile",
-        "Forward plus backward in median microseconds on one thread, each layer compiled by "
+        "Forward plus backward in median CPU microseconds on one thread, each layer compiled by "
         "itself with Inductor for a fixed shape. Ours has its default arguments.",
         ["Shape", "Ours", "nn.BatchNorm", "Ratio"],
     )
@@ -191,7 +212,7 @@ def _sync_worker(rank: int, folder: str) -> None:
             "local": _step(BatchRenorm(shape[1], schedule=SCHEDULE), x),
             "collectives": lambda message=message: [dist.all_reduce(message) for _ in range(2)],
         }
-        results.append(_time(jobs, shape))
+        results.append(medians(jobs, ROUNDS, warmup=2, calls=_calls(shape)))
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 
@@ -227,7 +248,7 @@ def _training_step(model: nn.Module, x: Tensor) -> Job:
 def resnet() -> Table:
     table = Table(
         "ResNet-18 training step",
-        "Forward, backward and SGD update in median milliseconds on one thread.",
+        "Forward, backward and SGD update in median CPU milliseconds on one thread.",
         ["Batch", "BatchRenorm", "nn.BatchNorm", "Ratio"],
     )
     for shape, layout, note in (
@@ -238,7 +259,7 @@ def resnet() -> Table:
         x = torch.randn(shape).contiguous(memory_format=layout)
         networks = {"brn": models.resnet18("brn", schedule=SCHEDULE), "bn": models.resnet18("bn")}
         jobs = {n: _training_step(m.to(memory_format=layout), x) for n, m in networks.items()}
-        ours, theirs = medians(jobs, 9).values()
+        ours, theirs = _cpu_medians(jobs, 7).values()
         cells = f"{ours * 1e3:.0f}", f"{theirs * 1e3:.0f}", f"{ours / theirs:.3f}"
         table.rows.append([_name(shape) + note, *cells])
     return table
