@@ -75,7 +75,7 @@ class Builder:
         self.initializers.append(numpy_helper.from_array(array, name))
         if dtype is None and self.chance(0.01):  # A caller overrides it.
             self.inputs.append(self.info(name, array.shape))
-            self.feed[name] = np.asarray(array * 1.25, array.dtype)
+            self.feed[name] = np.asarray(array * 0.8, array.dtype)
         return self.op("Identity", name) if self.chance(0.05) else name
 
     def ints(self, values):
