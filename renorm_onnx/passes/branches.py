@@ -72,14 +72,15 @@ def steps_before(state: State, value: Value) -> tuple[Value, list[Step]]:
 
 
 def _is_inner(state: State, value: Value) -> bool:
-    """As `Value.is_inner`, but the norm that reads it may also expand a constant to its shape."""
+    """As `Value.is_inner`, but the step that reads it may also expand a constant to its shape."""
     reader = value.sole_reader
-    if value.is_inner or not reader or not (norm := state.norm_at.get(reader)):
+    if value.is_inner or not reader:
         return value.is_inner
+    own = state.norm_at[reader].nodes if reader in state.norm_at else [reader]
     shapes = [node.outputs[0] for node in value.outputs if node is not reader]
     expanded = [node.outputs[0] for shape in shapes for node in shape.outputs]
     is_seen = any(each.is_output for each in shapes + expanded)
-    return not is_seen and all(node in norm.nodes for each in expanded for node in each.outputs)
+    return not is_seen and all(node in own for each in expanded for node in each.outputs)
 
 
 def _step(state: State, node: Node) -> Step | None:
@@ -94,7 +95,7 @@ def _step(state: State, node: Node) -> Step | None:
             return node
         if state.layers.biases.get(node, node).kind in LAYERS and (layer := state.layers.at(node)):
             is_whole = layer.y is node.outputs[0] and (
-                layer.node is node or layer.node.outputs[0].is_inner
+                layer.node is node or _is_inner(state, layer.node.outputs[0])
             )
             if is_whole and not (layer.x.is_static or isinstance(layer.weights, QuantizedWeights)):
                 return layer

@@ -24,7 +24,7 @@ from renorm_onnx.passes.fusions import fused_into
 from renorm_onnx.passes.guards import LIMITS
 from renorm_onnx.passes.norm import CHAIN, KEPT_APART, Norm, Signal
 
-__all__ = ["ARITHMETIC", "channel_constant", "find_chain", "scalar_step"]
+__all__ = ["ARITHMETIC", "find_chain", "fitting_constant", "scalar_step"]
 
 ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
 
@@ -52,8 +52,8 @@ class _Step:
         return self.node.op in ("Mul", "Div")
 
 
-def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
-    """`value`, if it is a float constant that varies along at most one axis of `x`."""
+def fitting_constant(context: Context, value: Value, x: Value) -> Array | None:
+    """`value`, if it is a float constant that broadcasts to the shape of `x`."""
     node = value.producer
     if node is not None and node.kind == "Expand":  # As `expand_as` exports.
         shape = context.shapes.of(x)
@@ -72,9 +72,7 @@ def channel_constant(context: Context, value: Value, x: Value) -> Array | None:
     for axis, size in enumerate(array.shape, -array.ndim):
         if size != 1 and size != shape[axis] and not context.shapes.may_have(x, axis, size):
             return None  # The constant may be what widens `x`.
-    if array.size > max(array.shape, default=1):
-        array = compact(array)
-    return array if array.size == max(array.shape, default=1) else None
+    return compact(array) if array.size > max(array.shape, default=1) else array
 
 
 @lru_cache(maxsize=64)
@@ -89,8 +87,8 @@ def _step(context: Context, node: Node) -> _Step | None:
     if first == second or (first and node.op == "Div"):
         return None
     x, operand = node.inputs[::-1] if first else node.inputs
-    stored = channel_constant(context, operand, x)
-    if stored is None:
+    stored = fitting_constant(context, operand, x)
+    if stored is None or stored.size > max(stored.shape, default=1):  # It has several axes.
         return None
     constant = stored.astype(np.float64)
     ones, zeros = _ones_and_zeros(constant.shape)

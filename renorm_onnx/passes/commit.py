@@ -38,6 +38,7 @@ def commit(state: State, plan: Plan) -> list[Value]:
     for norm in plan.norms:
         _bypass(view, norm, upstream=upstream)
         state.note_gone(norm, outcome)
+    view.sweep()
     return touched
 
 

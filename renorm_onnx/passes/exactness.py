@@ -53,6 +53,7 @@ class Exactness:
         self._layers, self._norm_at, self._context = layers, norm_at, layers.context
         self._victims: dict[Value, Node] = {}  # The sensitive operator that each is headed for.
         self._levels: dict[Value, int] = {}
+        self.has_refused = False
         nodes = self._context.view.nodes if self._context.kinds & _SENSITIVE else []
         pending = [(v, n) for n in nodes if n.kind in _SENSITIVE for v in self._sensitive_inputs(n)]
         while pending:
@@ -69,6 +70,7 @@ class Exactness:
         """Refuse to compute `value` in another way if it is fragile. A scale keeps zeros exact."""
         level = self._levels.get(value, _ROUNDED)
         if level == _EXACT or (level == _ZEROS and has_shift):
+            self.has_refused = True
             raise Blocked(
                 "it would round values that may be exact, ahead of {}", self._victims[value]
             )
@@ -104,7 +106,8 @@ class Exactness:
     def _rounds_everything(self, node: Node) -> bool:
         if (norm := self._norm_at.get(node)) is not None:
             affine = norm.signal.affine
-            if norm.form != CHAIN:
+            # Without an epsilon, it may be spelled-out arithmetic that an earlier fold rewrote.
+            if norm.form != CHAIN and node.attribute("epsilon") != 0:
                 return _looks_trained(affine.shift)
             # Spelled out, a norm turns its mean into exactly beta, and a bare shift into zero.
             is_whole = node is norm.nodes[-1] and bool(affine.axes) and affine.has_scale

@@ -9,6 +9,7 @@ from renorm_onnx.graph.elements import Value
 from renorm_onnx.passes import guards
 from renorm_onnx.passes.blocked import Blocked
 from renorm_onnx.passes.commit import commit
+from renorm_onnx.passes.exactness import Exactness
 from renorm_onnx.passes.leftovers import set_mean_apart
 from renorm_onnx.passes.norm import Norm
 from renorm_onnx.passes.plan import Plan
@@ -24,10 +25,15 @@ def propagate(state: State) -> None:
     Nearby folds come first, in graph order. Those that reach far come after, last first: then the
     norms before one are still there to absorb it, which keeps the time linear in a deep network.
     """
-    propagation = _Propagation(state)
-    far = propagation.run([norm for norm in state.norms if not norm.obstacle])
-    propagation.planner.goes_far = True
-    propagation.run(far[::-1])
+    while True:
+        propagation, count = _Propagation(state), len(state.gone)
+        far = propagation.run([norm for norm in state.norms if not norm.obstacle])
+        propagation.planner.goes_far = True
+        propagation.run(far[::-1])
+        if len(state.gone) == count or not state.exactness.has_refused:
+            return
+        # Trained parameters have moved, so fewer values may be exact now.
+        state.exactness = Exactness(state.layers, state.norm_at)
 
 
 class _Propagation:

@@ -10,7 +10,7 @@ import numpy as np
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes.blocked import Blocked
-from renorm_onnx.passes.chains import ARITHMETIC, channel_constant, scalar_step
+from renorm_onnx.passes.chains import ARITHMETIC, fitting_constant, scalar_step
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.exactness import Exactness
 from renorm_onnx.passes.guards import LIMITS
@@ -95,7 +95,7 @@ def _bounds(context: Context, node: Node) -> tuple[Value, float | None, float | 
     x, *others = node.inputs[:: -1 if node.inputs[0].is_static else 1]
     numbers: list[float | None] = []
     for value in others:
-        array = channel_constant(context, value, x) if value.is_static else None
+        array = fitting_constant(context, value, x) if value.is_static else None
         if value.name and (array is None or array.size > 1):
             raise Blocked("its bounds are not numbers")
         numbers.append(None if array is None else float(array.item()))

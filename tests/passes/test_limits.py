@@ -107,6 +107,54 @@ def test_tied_layers_with_their_own_norms_are_not_copied():
     assert not renorm_onnx.inspect(tied("aab", width=8)).stayed
 
 
+@pytest.mark.parametrize(("ballast", "stayed"), [(1_700_000, 0), (1_500_000, 3)])
+def test_a_shared_weight_is_copied_only_if_it_is_a_small_part_of_the_model(ballast, stayed):
+    source = tied("abc", width=40)
+    source.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(ballast, "f"), "spare"))
+    assert len(renorm_onnx.inspect(source).stayed) == stayed
+
+
+@pytest.mark.parametrize(("channels", "left"), [(4096, 3), (4097, 4)])
+def test_scalars_are_not_repeated_for_very_many_channels(channels, left):
+    text = f"""g(float[1,{channels},1] x)=>(float[1,200,1] y){{
+        r=Relu(x) a=Mul(r,s) b=Add(a,s) y=Conv<pads=[1,1]>(b,W)}}"""
+    source = model(text, s=np.float32(0.3), W=np.ones((200, channels, 3), "f"))
+    assert renorm_onnx.inspect(source).nodes[1] == left
+
+
+@pytest.mark.parametrize(("steps", "norms"), [(32, 1), (33, 2)])
+def test_a_long_run_of_arithmetic_is_several_norms(steps, norms):
+    body = " ".join(f"t{i + 1} = Mul(t{i}, s)" for i in range(steps))
+    source, _ = sketch(f"t0 = Gemm(x, w) {body} y = Tanh(t{steps})", x=(2, 3), w=(3, 3), s=(3,))
+    assert len(renorm_onnx.inspect(source).folded) == norms
+
+
+@pytest.mark.parametrize(("steps", "merges"), [(7, 1), (8, 0)])
+def test_a_branch_is_followed_for_eight_steps(steps, merges):
+    body = " ".join(f"t{i + 1} = Identity(t{i})" for i in range(steps))
+    source, _ = sketch(f"t0 = Gemm(x, w) {body} y = Add(t{steps}, x)", x=(2, 3), w=(3, 3))
+    assert len(renorm_onnx.inspect(source).merges) == merges
+
+
+@pytest.mark.parametrize(("rows", "is_read"), [(2048, True), (2049, False)])
+def test_a_huge_constant_is_not_searched_for_a_norm(rows, is_read):
+    text = f"g(float[{rows},4] x)=>(float[{rows},2048] y){{a=Gemm(x,W) y=Mul(a,s)}}"
+    source = model(text, W=normal(4, 2048), s=np.tile(uniform(1, 2, 2048), (rows, 1)))
+    assert bool(renorm_onnx.inspect(source).folded) == is_read
+
+
+def test_a_shift_that_would_cancel_in_the_next_norm_stays_out_of_it():
+    body = f"a = Mul(x, s) b = Add(a, t) y = {BN}(b, one, zero, t, small)"
+    values = {"t": np.full(3, 100.0), "small": np.full(3, 1e-4), "s": np.full(3, 2.0)}
+    source, _ = sketch(body, x=(2, 3), one=np.ones(3), zero=np.zeros(3), **values)
+    assert len(renorm_onnx.inspect(source).stayed) == 2
+
+
+def test_arithmetic_that_does_nothing_and_reaches_no_layer_stays():
+    source, _ = sketch("a = Sub(x, k) b = Sub(a, a) y = Tanh(b)", x=(2, 3), k=np.array(0.5))
+    assert not renorm_onnx.fold(source, verify=False).changed
+
+
 def test_many_small_copies_do_not_add_up():
     body = " ".join(
         f"""a{i}=Gemm(h{i},W{i}) n{i}=Mul(a{i},s) t{i}=Tanh(n{i})

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from testbed.judging import judge
+from tests.kit import newest_opset
 from tests.passes.sketch import op_types, sketch
 
 TENSORS = {
@@ -188,7 +189,7 @@ def test_a_stack_of_preactivation_blocks_folds_completely():
     assert judge(model, feed).report.summary == "4 of 4 norms folded"
 
 
-@pytest.mark.parametrize("opset", range(7, 24))
+@pytest.mark.parametrize("opset", range(7, min(24, newest_opset() + 1)))
 def test_every_opset(opset):
     body = """a = Renorm3(x) b = Conv(a, w) c = Norm4(b) d = Relu(c) e = Sub(d, s4) f = Div(e, s4)
         g = Tanh(f) y = Renorm4(g)"""

@@ -17,7 +17,7 @@ from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.shape_inference import einsum_terms
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes.blocked import Blocked
-from renorm_onnx.passes.chains import channel_constant
+from renorm_onnx.passes.chains import fitting_constant
 from renorm_onnx.passes.context import Context
 from renorm_onnx.passes.guards import LIMITS
 from renorm_onnx.passes.layer import Layer, Parameters, Side
@@ -85,7 +85,7 @@ class Layers:
         index = 1 - add.inputs.index(y)
         if not any(value.is_static for value in product.inputs):
             return
-        if (bias := channel_constant(self.context, add.inputs[index], y)) is not None:
+        if (bias := fitting_constant(self.context, add.inputs[index], y)) is not None:
             self.biases[add] = product
             found = {"bias_node": add, "bias_index": index}
             self._bias_of[product] = found | {"parameters": Parameters(bias.astype(np.float64))}
