@@ -67,11 +67,14 @@ def open_runner(
         else:
             raise InputError(f"runtime must be onnxruntime, iree or reference, not {runtime!r}")
     names = [output.name for output in model.proto.graph.output]
+    # Older onnxruntimes return such an output in memory that goes with the session.
+    stored = {tensor.name for tensor in model.proto.graph.initializer}
     failure = f"{runtime} cannot run {model.label}"
 
     def run(feed: Feed) -> dict[str, Any]:
         with as_run_error(failure):
-            return dict(zip(names, execute(feed), strict=True))
+            results = zip(names, execute(feed), strict=True)
+            return {name: np.copy(value) if name in stored else value for name, value in results}
 
     return run
 

@@ -13,6 +13,7 @@ from renorm_onnx import InputError, MismatchError, export, verify
 from renorm_onnx.nn import BatchRenorm1d, BatchRenorm2d, BatchRenorm3d, SyncBatchRenorm
 from renorm_onnx.runtime.runner import open_runner
 from tests.exporters.networks import assert_matches, our_nodes, run, small_cnn, trained
+from tests.kit import newest_opset
 
 both = pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 QUICK = {"exporter": "torchscript"}
@@ -167,6 +168,8 @@ def test_a_layer_by_itself(exporter, path):
     [("torchscript", 7), ("torchscript", 13), ("dynamo", 13), ("dynamo", 23)],
 )
 def test_opset_choice(exporter, opset, path):
+    if exporter == "dynamo" and newest_opset() < 23:
+        pytest.skip("this onnx converts too few operators, and this onnxruntime lacks opset 23")
     model, x = trained(models.cnn(widths=(32, 8))), torch.randn(2, 1, 8, 8)
     export(model, x, path, exporter=exporter, opset_version=opset)
     proto = onnx.load(path)
