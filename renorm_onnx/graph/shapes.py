@@ -27,6 +27,7 @@ __all__ = ["Shapes"]
 
 _LONGEST_ARGUMENT = 16  # Shapes, axes and pads have at most this many elements.
 _FREE = "free"  # Starts the symbol of a size that is known to follow a free input dimension.
+_HIDDEN = "hide"  # And of one that comes out of an operator which no rule looks inside.
 _NO_TYPE = onnx.TypeProto.Tensor()
 
 
@@ -69,9 +70,9 @@ class Shapes:
         return self._derived.setdefault((size, how), f"{str(size)[:4]}{next(self._numbers)}")
 
     def may_have(self, value: Value, axis: int, size: int) -> bool:
-        """Whether an axis has this size, or at least is declared to and may well have it."""
+        """Whether an axis has this size, or comes from an unknown operator and is declared to."""
         shape = self.of(value) or ()
-        if isinstance(shape[axis], int) or str(shape[axis]).startswith(_FREE):
+        if not str(shape[axis]).startswith(_HIDDEN):
             return shape[axis] == size
         declared = shape_of(self._declared(value)) or ()
         return len(declared) == len(shape) and declared[axis] == size
@@ -171,9 +172,13 @@ class Shapes:
     def _set_declared(self, value: Value) -> None:
         declared = self._declared(value)
         shape = shape_of(declared)
-        self._set(
-            value, shape and tuple(self.symbol() for _ in shape), numpy_type(declared.elem_type)
-        )
+        # The body of a loop is annotated for the sizes of some past input, unless none is free.
+        inputs = self.view.scopes[0].inputs if value.scope.owner and not value.producer else []
+        shapes = map(self.of, inputs)
+        is_free = any(s is None or any(isinstance(n, str) for n in s[1:]) for s in shapes)
+        origin = "unknown" if is_free else _HIDDEN
+        sizes = shape and tuple(self.derived(origin, self.symbol()) for _ in shape)
+        self._set(value, sizes, numpy_type(declared.elem_type))
 
     def _set(self, value: Value, shape: Shape | None, dtype: np.dtype[Any] | None) -> None:
         if shape is None or dtype is None:

@@ -70,9 +70,9 @@ def check_cancellation(signal: Signal, dtype: np.dtype[Any], *, upstream: bool =
         raise Blocked(template, f"{signal.cancellation:.3g}")
 
 
-def check_bias_growth(new: Array, old: Array, dtype: np.dtype[Any]) -> None:
+def check_bias_growth(new: Array, old: Array, limit: float) -> None:
     """Where no statistics are known, a bias that grows a lot shows that a mean is cancelled."""
-    if np.abs(new).max() > LIMITS[dtype].cancellation * max(1, np.abs(old).max()):
+    if np.abs(new).max() > limit * max(1, np.abs(old).max()):
         raise Blocked("the shift is so large against its weights that it would cancel the signal")
 
 

@@ -205,7 +205,9 @@ def _check_numbers(result: Linear, terms: list[_Term], dtype: np.dtype[Any]) -> 
         guards.check_range("weights", peaks, dtype, matter)
     guards.check_range("bias", np.abs(result.bias), dtype)
     last = [layer.parameters.bias for term in terms for layer in term.branch.layers[-1:]]
-    guards.check_bias_growth(result.bias, np.concatenate(last, None), dtype)
+    guards.check_bias_growth(
+        result.bias, np.concatenate(last, None), guards.LIMITS[dtype].cancellation
+    )
 
 
 def _write(

@@ -109,9 +109,13 @@ def vet(state: State, move: Move, earlier: Plan) -> Plan:
                 continue
             old = plan.layers.get(absorber, absorber.parameters)
             new = plan.layers[absorber] = absorber.absorbing(old, taken, on_inputs=reads)
-            _check_bias(
-                absorber, old, new, is_bare=reads and not all(s.is_centred for s in signals)
-            )
+            guards.check_range("bias", np.abs(new.bias), absorber.dtype)
+            limits = guards.LIMITS[absorber.dtype]
+            if reads and inverse:  # An earlier fold may have left this reader a much fainter input.
+                guards.check_bias_growth(new.bias, old.bias, limits.inverse_loss)
+            elif reads and not all(signal.is_centred for signal in signals):
+                # A bare shift says nothing of sigma, which may already be inside the weights.
+                guards.check_bias_growth(new.bias, old.bias, limits.cancellation)
             if new.scales is not old.scales:
                 least_scale = (lambda: 0.0) if inverse else faintest
                 absorber.weights.check(new.scales, taken.scale, least_scale, on_inputs=reads)
@@ -120,12 +124,6 @@ def vet(state: State, move: Move, earlier: Plan) -> Plan:
         except Blocked as why:
             raise Blocked("{} cannot take it: {}", absorber, why) from None
     return plan
-
-
-def _check_bias(layer: Layer, old: Parameters, new: Parameters, *, is_bare: bool) -> None:
-    guards.check_range("bias", np.abs(new.bias), layer.dtype)
-    if is_bare:  # A bare shift says nothing of sigma, which may already be inside the weights.
-        guards.check_bias_growth(new.bias, old.bias, layer.dtype)
 
 
 def _absorb_in_norm(plan: Plan, norm: Norm, affine: Affine, reads: bool) -> None:

@@ -48,6 +48,10 @@ LAYOUTS = {
 def test_layouts(layout, zipped, tmp_path):
     state, model = trained(network()).state_dict(), network()
     torch.save(layout(state), tmp_path / "w.pt", _use_new_zipfile_serialization=zipped)
+    if not zipped and torch.__version__ >= "2.16":
+        with pytest.raises(InputError, match="save it again"):
+            load_weights(model, tmp_path / "w.pt")
+        return
     load_weights(model, tmp_path / "w.pt")
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 

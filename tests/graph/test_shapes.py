@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import renorm_onnx
 from renorm_onnx.graph.loading import load
 from renorm_onnx.graph.view import View
 from testbed.judging import attempt, other_sizes, session
@@ -75,3 +76,11 @@ def test_the_graph_knows_a_new_node_at_once():
     assert [node.op for node in view.nodes] == ["Concat", "Shape", "Relu"]
     assert view.constants.array(size).tolist() == [6]
     assert [node.op for node in x.outputs] == ["Concat"]
+
+
+@pytest.mark.parametrize(("producer", "folds"), [("loc.Mystery(x)", 1), ("Flatten(x)", 0)])
+def test_an_annotation_gives_a_width_only_behind_an_unknown_operator(producer, folds):
+    text = f"g(float[2,H,W] x)=>(float[2,4] y){{t={producer} u=Tanh(t) a=Mul(u,s) y=Gemm(a,K)}}"
+    source = model(text, imports=',"loc":1', s=normal(3), K=normal(3, 4))
+    source.graph.value_info.extend(onnx.helper.make_tensor_value_info(n, 1, [2, 3]) for n in "tu")
+    assert len(renorm_onnx.inspect(source).folded) == folds

@@ -155,6 +155,13 @@ def test_arithmetic_that_does_nothing_and_reaches_no_layer_stays():
     assert not renorm_onnx.fold(source, verify=False).changed
 
 
+def test_a_reader_that_has_undone_a_tiny_scale_does_not_undo_a_shift_too():
+    body = f"""a = Gemm(x, w) n = {BN}(a, tiny, zero, zero, one) r = Gemm(a, w)
+        c = Concat<axis = 0>(n, r) y = Sub(c, t)"""
+    values = {"tiny": np.full(3, 1e-5), "zero": np.zeros(3), "one": np.ones(3)}
+    assert judge(*sketch(body, x=(2, 3), w=(3, 3), t=(3,), **values)).report.stayed
+
+
 def test_many_small_copies_do_not_add_up():
     body = " ".join(
         f"""a{i}=Gemm(h{i},W{i}) n{i}=Mul(a{i},s) t{i}=Tanh(n{i})
