@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,6 +81,8 @@ class Shapes:
     def is_stale(self, value: Value, declared: Shape) -> bool:
         """Whether an annotation states a rank or a size that `value` need not have."""
         shape = self.of(value)
+        if _is_fixed(declared) and not _is_fixed(shape) and self._has_free_sizes:
+            return True  # Most likely it was made before those sizes were freed.
         return shape not in (None, declared) and (
             len(shape or ()) != len(declared)
             or any(
@@ -87,6 +90,10 @@ class Shapes:
                 for a, b in zip(declared, shape or (), strict=True)
             )
         )
+
+    @cached_property
+    def _has_free_sizes(self) -> bool:
+        return not all(_is_fixed(self.of(value)) for value in self.view.scopes[0].inputs)
 
     def _infer(self, value: Value) -> None:
         node = value.producer
@@ -194,6 +201,10 @@ class Shapes:
             self._annotations[value.scope] = {info.name: info for info in infos}
         info = self._annotations[value.scope].get(value.source_name)
         return _NO_TYPE if info is None else info.type.tensor_type
+
+
+def _is_fixed(shape: Shape | None) -> bool:
+    return shape is not None and all(isinstance(size, int) for size in shape)
 
 
 def _is_argument(value: Value) -> bool:

@@ -79,8 +79,9 @@ def _is_inner(state: State, value: Value) -> bool:
     own = state.norm_at[reader].nodes if reader in state.norm_at else [reader]
     shapes = [node.outputs[0] for node in value.outputs if node is not reader]
     expanded = [node.outputs[0] for shape in shapes for node in shape.outputs]
-    is_seen = any(each.is_output for each in shapes + expanded)
-    return not is_seen and all(node in own for each in expanded for node in each.outputs)
+    # One that is an output, or that nothing reads, would not go with the step.
+    stays = any(each.is_output or not each.outputs for each in shapes + expanded)
+    return not stays and all(node in own for each in expanded for node in each.outputs)
 
 
 def _step(state: State, node: Node) -> Step | None:

@@ -82,6 +82,8 @@ class QuantizedWeights(Weights):
         self._block_size = node.attribute("block_size", 0)
         per_tensor = scale.size == 1 and not self._block_size
         self._axis = None if per_tensor else node.attribute("axis", 1) % len(codes.shape)
+        if self._axis == int(outputs_first) and not self._block_size and _dequantizer_before(layer):
+            raise Blocked("onnxruntime's integer kernels misread weights that are scaled by input")
 
     def respond(self, shift: Array) -> Array:
         return self._dequantized.respond(shift)

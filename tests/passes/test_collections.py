@@ -99,3 +99,8 @@ def test_a_fault_shrinks_to_its_cause(monkeypatch):
     monkeypatch.setattr(renorm_onnx, "fold", refuse_tanh)
     source = model("g(float[2] x)=>(float[2] y){a=Neg(x) t=Tanh(a) y=Add(t,a)}")
     assert ops(fuzzing.shrink(source, {"x": normal(2)})[0]) == {"Tanh": 1}
+
+
+@pytest.mark.parametrize("seed", [9100571, 9110255, 9115638, 9206125, 9207329, 9207885, 9208792])
+def test_random_graphs_that_need_a_rare_guard(seed):
+    assert fuzzing.trial_of(seed)[0] in (fuzzing.RIGHT, fuzzing.UNRUNNABLE)
