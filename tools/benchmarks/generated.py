@@ -113,7 +113,7 @@ def residual_stack(nodes: int) -> onnx.ModelProto:
 
 
 def preactivation_stack(nodes: int) -> onnx.ModelProto:
-    """The worst case: every norm reads one stream, so each fold spans the whole graph."""
+    """Every norm reads one stream, which a fold that moved it whole would rescale."""
     draft = Draft(4)
     x = draft.gemm("x", 4, 4)
     for _ in range(nodes // 4):
