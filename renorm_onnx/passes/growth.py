@@ -68,6 +68,10 @@ class Growth:
         for layer, new in layers.items():
             if new is not None:
                 price += (new.bias.size - layer.parameters.bias.size) * layer.dtype.itemsize
+                if isinstance(weights := layer.weights, QuantizedWeights):
+                    price += weights.added_bytes(new.scales) - weights.added_bytes(
+                        layer.parameters.scales
+                    )
             elif layer.source not in self._users and _is_replaced(layer):
                 price -= layer.weights.storage.nbytes
         for source, (size, changes) in self._copies(layers).items():

@@ -108,6 +108,12 @@ class QuantizedWeights(Weights):
         if (np.abs(bias).reshape(-1) > _LARGEST_BIAS_CODE * units * np.abs(step).min()).any():
             raise Blocked("its bias would overflow int32 at the scale of its quantized weights")
 
+    def added_bytes(self, scales: Scales) -> int:
+        """What it takes to go from one scale and zero point to one for each output channel."""
+        if self._axis is not None or scales.outputs is None or not np.ptp(scales.outputs):
+            return 0
+        return self.output_count * (self._scale.itemsize + 1)
+
     def sample(self) -> Array:
         return self._dequantized.sample()
 

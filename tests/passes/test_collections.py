@@ -101,6 +101,8 @@ def test_a_fault_shrinks_to_its_cause(monkeypatch):
     assert ops(fuzzing.shrink(source, {"x": normal(2)})[0]) == {"Tanh": 1}
 
 
-@pytest.mark.parametrize("seed", [9100571, 9110255, 9115638, 9206125, 9207329, 9207885, 9208792])
+@pytest.mark.parametrize(
+    "seed", [9100571, 9110255, 9115638, 9206125, 9207329, 9207885, 9208792, 9301094]
+)
 def test_random_graphs_that_need_a_rare_guard(seed):
     assert fuzzing.trial_of(seed)[0] in (fuzzing.RIGHT, fuzzing.UNRUNNABLE)
