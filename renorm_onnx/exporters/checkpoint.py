@@ -100,7 +100,7 @@ def _read(path: Path) -> Any:
                 f"{path}: it holds a pickled {refused[1]}, and loading that could run code; "
                 "save the weights alone, with torch.save(model.state_dict(), path)"
             ) from error
-        if "not in the zipfile format" in str(error):
+        if head.startswith(b"\x80\x02\x8a\x0a") and "not in the zipfile format" in str(error):
             raise InputError(
                 f"{path}: it is in the format of PyTorch before 1.6, which this PyTorch cannot "
                 "load safely; if you trust it, load it yourself and save it again"
