@@ -20,7 +20,7 @@ from renorm_onnx.exporters.tracers import BATCH, MARKERS
 from renorm_onnx.graph.functions import inline
 from renorm_onnx.graph.model import Model, copy_of
 from renorm_onnx.graph.names import Names
-from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes, opset_of
+from renorm_onnx.graph.walk import all_graphs, all_nodes, nested_nodes, opset_of, replace_items
 from renorm_onnx.modules.layers import STATISTICS, ExportedLayer
 from renorm_onnx.op.function import allow_functions, attach_functions
 from renorm_onnx.runtime.inputs import as_array
@@ -69,8 +69,7 @@ def in_standard_operators(exported: Model) -> Model:
 
 def _drop_import(proto: onnx.ModelProto, domain: str) -> None:
     imports = [entry for entry in proto.opset_import if entry.domain != domain]
-    del proto.opset_import[:]
-    proto.opset_import.extend(imports)
+    replace_items(proto.opset_import, imports)
 
 
 def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx
 
-__all__ = ["Dim", "Shape", "dim_of", "shape_of"]
+__all__ = ["Dim", "Shape", "dim_of", "is_fixed", "shape_of"]
 
 Dim = int | str | None  # A fixed size, a symbol, or unknown.
 Shape = tuple[Dim, ...]
@@ -20,3 +20,8 @@ def dim_of(dim: onnx.TensorShapeProto.Dimension) -> Dim:
     if (size := dim.dim_value) > 0 or (size == 0 and dim.HasField("dim_value")):
         return size
     return None if dim.dim_param in ("", "?", "None") else dim.dim_param
+
+
+def is_fixed(shape: Shape | None) -> bool:
+    """Whether every size is a number."""
+    return shape is not None and all(isinstance(size, int) for size in shape)

@@ -31,6 +31,7 @@ KEEP_SHAPE = NORMS | {
 }
 _BROADCASTING = ("Add", "Div", "Max", "Mean", "Min", "Mul", "Pow", "Sub", "Sum")
 _FARTHEST_DEMAND = 64  # Nodes between a tensor and the layer that fixes its rank.
+_LONGEST_LIST = 64  # A longer vector is no list of sizes.
 _FIRST_GEMM_OF_ANY_RANK = 29
 
 
@@ -125,7 +126,7 @@ def _listed(shapes: Shapes, value: Value) -> list[Dim] | None:
     if (known := shapes.view.constants.symbolic(value)) is not None:
         return list(known.reshape(-1).tolist())
     length, node = product(value.shape or [None]), value.producer
-    if length[1] or length[0] > _FARTHEST_DEMAND:
+    if length[1] or length[0] > _LONGEST_LIST:
         return None
     while node and node.kind == "Cast":
         node = node.inputs[0].producer

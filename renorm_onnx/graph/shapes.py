@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from renorm_onnx.graph.dims import Dim, Shape, shape_of
+from renorm_onnx.graph.dims import Dim, Shape, is_fixed, shape_of
 from renorm_onnx.graph.elements import Node, Scope, Value
 from renorm_onnx.graph.shape_inference import KEEP_SHAPE, RULES, demanded_by
 from renorm_onnx.graph.storage import numpy_type
@@ -81,7 +81,7 @@ class Shapes:
     def is_stale(self, value: Value, declared: Shape) -> bool:
         """Whether an annotation states a rank or a size that `value` need not have."""
         shape = self.of(value)
-        if _is_fixed(declared) and not _is_fixed(shape) and self._has_free_sizes:
+        if is_fixed(declared) and not is_fixed(shape) and self._has_free_sizes:
             return True  # Most likely it was made before those sizes were freed.
         return shape not in (None, declared) and (
             len(shape or ()) != len(declared)
@@ -93,7 +93,7 @@ class Shapes:
 
     @cached_property
     def _has_free_sizes(self) -> bool:
-        return not all(_is_fixed(self.of(value)) for value in self.view.scopes[0].inputs)
+        return not all(is_fixed(self.of(value)) for value in self.view.scopes[0].inputs)
 
     def _infer(self, value: Value) -> None:
         node = value.producer
@@ -160,13 +160,14 @@ class Shapes:
         proto.output.extend(str(i) if value.name else "" for i, value in enumerate(node.outputs))
         for index, value in enumerate(node.inputs):
             proto.input.append(name := f"in{index}" if value.name else "")
-            if name and value.dtype is None:
+            if not name:
+                continue
+            if value.dtype is None:
                 return  # A sequence, for one.
-            if name and value.dtype is not None:
-                element = helper.np_dtype_to_tensor_dtype(value.dtype)
-                types[name] = helper.make_tensor_type_proto(element, value.shape)
-                if _is_argument(value) and (array := self.view.constants.array(value)) is not None:
-                    data[name] = numpy_helper.from_array(array)
+            element = helper.np_dtype_to_tensor_dtype(value.dtype)
+            types[name] = helper.make_tensor_type_proto(element, value.shape)
+            if _is_argument(value) and (array := self.view.constants.array(value)) is not None:
+                data[name] = numpy_helper.from_array(array)
         schema = onnx.defs.get_schema(node.op, self.view.opset)
         with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             results = onnx.shape_inference.infer_node_outputs(schema, proto, types, data)
@@ -201,10 +202,6 @@ class Shapes:
             self._annotations[value.scope] = {info.name: info for info in infos}
         info = self._annotations[value.scope].get(value.source_name)
         return _NO_TYPE if info is None else info.type.tensor_type
-
-
-def _is_fixed(shape: Shape | None) -> bool:
-    return shape is not None and all(isinstance(size, int) for size in shape)
 
 
 def _is_argument(value: Value) -> bool:

@@ -20,7 +20,7 @@ from renorm_onnx.domain import (
     TRAINING,
     VERSION,
 )
-from renorm_onnx.graph.walk import all_nodes, opset_of
+from renorm_onnx.graph.walk import all_nodes, opset_of, replace_items
 
 __all__ = [
     "allow_functions",
@@ -76,8 +76,7 @@ def allow_functions(model: onnx.ModelProto) -> None:
     if model.ir_version < 4:  # Its constants are listed as inputs, which would now be overridable.
         constants = {tensor.name for tensor in model.graph.initializer}
         inputs = [value for value in model.graph.input if value.name not in constants]
-        del model.graph.input[:]
-        model.graph.input.extend(inputs)
+        replace_items(model.graph.input, inputs)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
 
 

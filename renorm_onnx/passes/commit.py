@@ -24,7 +24,7 @@ def commit(state: State, plan: Plan) -> list[Value]:
     view, upstream = state.view, plan.moves[-1].upstream
     touched = [value for move in plan.moves for value in move.maps]
     touched += (value for end in plan.into + plan.undone_by for value in (end.x, end.y))
-    state.growth.spend(state.growth.price(plan.layers, plan.norms), plan.layers)
+    state.growth.spend(plan.price, plan.layers)
     for layer, parameters in plan.layers.items():
         layer.parameters = parameters
     for norm, signal in plan.signals.items():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from renorm_onnx.graph.dims import is_fixed
 from renorm_onnx.graph.elements import Node, Value
 from renorm_onnx.graph.storage import Array
 from renorm_onnx.passes import guards
@@ -148,13 +149,8 @@ def _groups(
             value, sign = operands[position]
             footprint, shape = branch.footprint, state.view.shapes.of(value) or (None,)
             sizes = shape[len(shape) - len(footprint.taps) :]
-            is_fixed = all(isinstance(size, int) for size in sizes)
-            key = (
-                footprint.outputs,
-                footprint.strides,
-                is_fixed,
-                sizes if is_fixed else footprint.slack,
-            )
+            fixed = is_fixed(sizes)
+            key = footprint.outputs, footprint.strides, fixed, sizes if fixed else footprint.slack
             by_shape[key].append(_Term(position, sign, branch))
     groups = []
     for terms in by_shape.values():

@@ -55,6 +55,7 @@ class Plan:
     signals: dict[Norm, Signal] = field(default_factory=dict)
     into: list[Layer | Norm] = field(default_factory=list)
     undone_by: list[Layer | Norm] = field(default_factory=list)
+    price: float = 0  # The bytes that it adds, once `check_gain` has passed it.
 
     @property
     def norms(self) -> dict[Norm, Signal]:
@@ -150,4 +151,5 @@ def check_gain(state: State, plan: Plan) -> None:
         )
         if adds > len(plan.norms):
             raise Blocked("it would leave {} bias nodes in place of one", adds)
-    state.growth.check(state.growth.price(plan.layers, plan.norms))
+    plan.price = state.growth.price(plan.layers, plan.norms)
+    state.growth.check(plan.price)
